@@ -1,7 +1,6 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include <bit>
 #include <cerrno>
@@ -117,10 +116,6 @@ void write_index(hid_t file, std::span<const Record> records) {
 
 }  // namespace
 
-std::uint64_t checksum(std::span<const std::byte> bytes, std::uint64_t seed) {
-  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
-}
-
 struct FileWriter::State {
   struct Stored {
     std::int64_t dataset = 0;
@@ -195,7 +190,7 @@ FileWriter::~FileWriter() {
 
 void FileWriter::add(Record record, const std::byte* values) {
   if (record.missing.empty()) {
-    record.checksum = checksum({values, static_cast<std::size_t>(record.bytes())});
+    record.checksum = values_checksum({values, static_cast<std::size_t>(record.bytes())});
     const Shape shape = record.flat ? Shape{record.flat->size()} : record.shape;
     const std::tuple key{record.checksum, record.dtype, shape};
     if (!state_->stored.contains(key)) {

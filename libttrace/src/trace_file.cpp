@@ -180,7 +180,7 @@ void TraceFile::verify() const {
     if (!record.missing.empty()) continue;
     if (!verified.emplace(record.offset, record.bytes(), record.checksum).second) continue;
     const std::span bytes(values(record).data, static_cast<std::size_t>(record.bytes()));
-    if (checksum(bytes) != record.checksum) {
+    if (values_checksum(bytes) != record.checksum) {
       throw damaged(path_, fmt::format("{} fails its checksum", to_string(record.id)));
     }
   }

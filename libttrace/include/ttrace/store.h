@@ -6,15 +6,13 @@
 #include <span>
 #include <vector>
 
+#include "ttrace/checksum.h"
 #include "ttrace/record.h"
 
 namespace ttrace {
 
 /// The version of the files that this build writes, and the newest that it reads.
 inline constexpr int kTraceFormat = 1;
-
-/// The XXH3 hash that the store uses as its checksum.
-[[nodiscard]] std::uint64_t checksum(std::span<const std::byte> bytes, std::uint64_t seed = 0);
 
 /// Writes one HDF5 file under a temporary name, and gives it its real name only when it is whole.
 /// It never replaces a file. For one thread at a time; all failures throw `Error`.
