@@ -1,0 +1,4 @@
+add_executable(ttrace_generate generator/main.cpp generator/step.cpp generator/values.cpp)
+target_link_libraries(ttrace_generate PRIVATE ttrace_core)
+# Before GCC 12, and for loops of unknown length after it, -O2 does not vectorize.
+target_compile_options(ttrace_generate PRIVATE -ftree-vectorize)
