@@ -1,6 +1,10 @@
 #include "ttrace/checksum.h"
 
+#ifdef TTRACE_XXHASH_DISPATCHES
+#include <xxh_x86dispatch.h>  // It redirects the usual names.
+#else
 #include <xxhash.h>
+#endif
 
 #include <algorithm>
 
