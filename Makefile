@@ -22,6 +22,7 @@ MAKEFLAGS += --no-print-directory
 
 BIN       := $(VENV)/bin
 ACCURACY  := build/accuracy.jsonl
+PEERS     := build/peers
 PACKAGES  := $(VENV)/.packages-installed
 INSTALLED := $(VENV)/.ttrace-installed-unity-$(UNITY)
 # Folders count too, because removing a source changes only its folder.
@@ -34,7 +35,7 @@ PIP_BUILD := --no-build-isolation --no-deps $(addprefix -Ccmake.define., \
              CMAKE_EXPORT_COMPILE_COMMANDS=ON CMAKE_UNITY_BUILD=$(UNITY) TTRACE_TORCH=ON)
 
 .PHONY: setup system venv demo test build-cpp test-cpp test-python test-install test-newest \
-        zoo accuracy plot sanitize wheel lint lint-python lint-cpp format clean
+        zoo accuracy bench plot sanitize wheel lint lint-python lint-cpp format clean
 
 setup: $(INSTALLED)
 
@@ -80,6 +81,16 @@ zoo: setup
 accuracy: setup
 	@[ $(ACCURACY) -nt $(INSTALLED) ] || rm -f $(ACCURACY)
 	$(BIN)/python benchmarks/accuracy/sweep.py $(ACCURACY)
+
+# msprobe gets a folder of its own, so that its many dependencies stay out of the environment.
+$(PEERS)/.installed: requirements/peers.txt requirements/common.txt | venv
+	rm -rf $(PEERS)
+	$(BIN)/pip install --quiet --target $(PEERS) -r $< -c requirements/common.txt
+	@touch $@
+
+bench: setup $(PEERS)/.installed
+	@scripts/install-packages.sh $(PYTHON) test
+	@$(BIN)/python benchmarks/speed/run.py --build $(BUILD) --peers $(PEERS) $(BENCH_FLAGS)
 
 plot: setup
 	$(BIN)/pip install --quiet matplotlib

@@ -1,0 +1,113 @@
+"""Takes one training step for each line `[METHOD, FOLDER]` on its input, and answers with the cost.
+
+trainer.py gpt2|stack full|quick
+"""
+
+import contextlib
+import gc
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import h5py
+import torch
+from script_hooks import saving
+from torch import nn
+
+import ttrace
+
+TOKENS = 256
+STACK_LAYERS = 200
+
+Loss = Callable[[], torch.Tensor]
+
+
+def gpt2(quick: bool) -> tuple[nn.Module, Loss]:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    toy = {"n_layer": 2, "n_embd": 48, "vocab_size": 512} if quick else {}
+    config = GPT2Config(attn_pdrop=0, embd_pdrop=0, resid_pdrop=0, use_cache=False, **toy)
+    model = GPT2LMHeadModel(config)
+
+    def loss() -> torch.Tensor:
+        tokens = torch.randint(config.vocab_size, (1, TOKENS))
+        return model(input_ids=tokens, labels=tokens).loss
+
+    return model, loss
+
+
+def stack(quick: bool) -> tuple[nn.Module, Loss]:
+    # The norms keep the gradients from vanishing, which would make equal tensors of many.
+    layers = (kind() for _ in range(5 if quick else STACK_LAYERS) for kind in (_linear, _norm))
+    model = nn.Sequential(*layers)
+    return model, lambda: (model(torch.randn(8, 16)) - torch.randn(8, 16)).square().mean()
+
+
+def _linear() -> nn.Module:
+    linear = nn.Linear(16, 16)
+    nn.init.orthogonal_(linear.weight)
+    return linear
+
+
+def _norm() -> nn.Module:
+    return nn.LayerNorm(16)
+
+
+def msprobe(model: nn.Module) -> Callable[[Path], contextlib.AbstractContextManager[None]]:
+    """There is one debugger in a process, so every step must go to the first one's folder."""
+    from msprobe.pytorch import PrecisionDebugger
+
+    @contextlib.contextmanager
+    def dumping(folder: Path) -> Iterator[None]:
+        debugger = PrecisionDebugger(task="tensor", level="L0", dump_path=str(folder))
+        debugger.start(model)
+        yield
+        debugger.stop()
+        debugger.step()
+
+    return dumping
+
+
+def count_tensors(folder: Path) -> dict[str, int]:
+    for path in folder.glob("*.h5"):
+        with h5py.File(path) as file:
+            datasets = file["index"]["dataset"]
+            return {"tensors": len(datasets), "distinct": len(set(datasets))}
+    return dict.fromkeys(("tensors", "distinct"), len(list(folder.rglob("*.pt"))))
+
+
+def main() -> None:
+    # Whatever else prints must not get among the answers.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    model, loss = {"gpt2": gpt2, "stack": stack}[sys.argv[1]](sys.argv[2] == "quick")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    methods = {
+        "untraced": lambda _: contextlib.nullcontext(),
+        "ttrace": lambda folder: ttrace.trace(model, optimizer, path=folder),
+        "script": lambda folder: saving(model, optimizer, folder),
+    }
+    for line in sys.stdin:
+        method, folder = json.loads(line)
+        if method == "msprobe" and method not in methods:
+            methods[method] = msprobe(model)
+        optimizer.zero_grad()
+        gc.collect()
+        start, cpu_start = time.perf_counter(), time.process_time()
+        with methods[method](Path(folder)):
+            loss().backward()
+            optimizer.step()
+        cost = {
+            "seconds": time.perf_counter() - start,
+            "cpu_seconds": time.process_time() - cpu_start,
+        }
+        print(json.dumps(cost | count_tensors(Path(folder))), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()
