@@ -26,7 +26,7 @@ class Step:
     tensors: int
     distinct: int
     size: int
-    sync_seconds: float | None  # What it then took to bring the files to the disk, if measured.
+    sync_seconds: float  # What it then took to bring the files to the disk; only for a first step.
 
 
 @contextlib.contextmanager
@@ -61,7 +61,7 @@ def trainer(
                 raise SystemExit(f"error: the {method} step failed\n{log.read_text()[-3000:]}")
             files = [file for file in folder.rglob("*") if file.is_file()]
             size = sum(file.stat().st_size for file in files)
-            sync_seconds = _sync(files) if first else None
+            sync_seconds = _sync(files) if first else 0
             # What was not synced is dropped, so that writing it back slows no later step.
             shutil.rmtree(folder)
             return Step(**json.loads(answer), size=size, sync_seconds=sync_seconds)
