@@ -1,34 +1,78 @@
 #include "ttrace/background_writer.h"
 
+#include <algorithm>
+
+#include "ttrace/host_memory.h"
+
 namespace ttrace {
+namespace {
+
+/// Waking the thread costs more than queueing a small tensor, so those go in batches.
+constexpr std::size_t kBatchItems = 128;
+constexpr std::int64_t kRingAlignment = 64;
+
+std::int64_t round_up(std::int64_t value, std::int64_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
+}  // namespace
 
 BackgroundWriter::BackgroundWriter(const std::filesystem::path& path, std::int64_t max_queued_bytes)
-    : file_(path), max_queued_bytes_(max_queued_bytes), thread_([this] { drain(); }) {}
+    : file_(std::in_place, path),
+      capacity_(std::max<std::int64_t>(max_queued_bytes / kPieceBytes, 1) * kPieceBytes),
+      ring_(allocate_host(capacity_)),
+      thread_([this] { drain(); }) {}
 
 BackgroundWriter::~BackgroundWriter() {
-  {
-    const std::scoped_lock lock(mutex_);
-    queue_.clear();
-  }
+  dropping_ = true;
   stop();
 }
 
-void BackgroundWriter::add(Record record, std::shared_ptr<const std::byte> values) {
-  std::unique_lock lock(mutex_);
-  // A tensor larger than the cap goes through alone.
-  changed_.wait(lock, [&] {
-    return stopping_ || queued_bytes_ == 0 || queued_bytes_ + record.bytes() <= max_queued_bytes_;
-  });
-  if (stopping_) return;
-  queued_bytes_ += record.bytes();
-  queue_.push_back({std::move(record), std::move(values)});
-  changed_.notify_all();
+std::uint64_t BackgroundWriter::store(const Record& record, const ByteSource& source) {
+  const std::int64_t bytes = record.bytes();
+  std::uint64_t sum = 0;
+  for (std::int64_t offset = 0; (offset == 0 || offset < bytes) && !dropping_;
+       offset += kPieceBytes) {
+    const std::int64_t size = std::min(bytes - offset, kPieceBytes);
+    const std::int64_t position = wait_for_room(size);
+    const std::span piece(ring_.get() + (position % capacity_), static_cast<std::size_t>(size));
+    sum += copy_piece(source, offset, piece);
+    push({record, piece, offset, position + size});
+  }
+  return sum;
 }
 
-void BackgroundWriter::commit(const Header& header, std::span<const Call> calls) {
+void BackgroundWriter::list(Record record) { push({std::move(record)}); }
+
+std::int64_t BackgroundWriter::wait_for_room(std::int64_t bytes) {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    // An empty ring starts over, so that a writer that keeps up touches few pages.
+    if (written_ == queued_) written_ = queued_ = round_up(queued_, capacity_);
+    std::int64_t position = round_up(queued_, kRingAlignment);
+    if ((position % capacity_) + bytes > capacity_) position = round_up(position, capacity_);
+    if (position + bytes - written_ <= capacity_) return position;
+    urgent_ = true;
+    has_work_.notify_one();
+    has_room_.wait(lock);
+  }
+}
+
+void BackgroundWriter::push(Item item) {
+  std::unique_lock lock(mutex_);
+  queued_ = std::max(queued_, item.ring_end);
+  queue_.push_back(std::move(item));
+  if (queue_.size() < kBatchItems && queued_ - written_ < kPieceBytes) return;
+  urgent_ = true;
+  lock.unlock();
+  has_work_.notify_one();
+}
+
+std::optional<HeldStep> BackgroundWriter::finish(Header header, std::vector<Call> calls) {
   stop();
   if (failure_) std::rethrow_exception(failure_);
-  file_.commit(header, calls);
+  file_->commit(header, calls);
+  return std::nullopt;
 }
 
 void BackgroundWriter::stop() {
@@ -36,28 +80,38 @@ void BackgroundWriter::stop() {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
   }
-  changed_.notify_all();
+  has_work_.notify_one();
   if (thread_.joinable()) thread_.join();
 }
 
+void BackgroundWriter::write(Item& item) {
+  try {
+    if (item.piece) return file_->write(item.record, item.offset, *item.piece);
+    file_->list(std::move(item.record));
+  } catch (...) {
+    failure_ = std::current_exception();
+    dropping_ = true;
+    file_.reset();  // The job may need the disk's space before its step ends.
+  }
+}
+
 void BackgroundWriter::drain() {
-  std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
-    if (queue_.empty()) return;
-    Item item = std::move(queue_.front());
-    queue_.pop_front();
-    const auto bytes = item.record.bytes();
-    lock.unlock();
-    try {
-      if (!failure_) file_.add(std::move(item.record), item.values.get());
-    } catch (...) {
-      failure_ = std::current_exception();
+  std::vector<Item> batch;
+  for (bool last = false; !last; batch.clear()) {
+    {
+      std::unique_lock lock(mutex_);
+      has_work_.wait(lock, [&] { return stopping_ || urgent_; });
+      urgent_ = false;
+      last = stopping_;
+      batch.swap(queue_);
     }
-    item.values.reset();
-    lock.lock();
-    queued_bytes_ -= bytes;
-    changed_.notify_all();
+    for (Item& item : batch) {
+      if (!dropping_) write(item);
+      if (!item.piece) continue;
+      const std::scoped_lock lock(mutex_);
+      written_ = std::max(written_, item.ring_end);
+      has_room_.notify_one();
+    }
   }
 }
 

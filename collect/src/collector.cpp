@@ -1,13 +1,16 @@
 #include "ttrace/collector.h"
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/view_as_real.h>
+#include <ATen/ops/from_blob.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 
 #include "ttrace/difference.h"
+#include "ttrace/error.h"
+#include "ttrace/host_memory.h"
+#include "ttrace/tensor_bytes.h"
 
 namespace ttrace {
 namespace {
@@ -29,6 +32,12 @@ constexpr std::array<TypePair, 12> kTypes = {{
     {at::kBool, DType::boolean},
 }};
 
+// Traces hold dense values. A sparse tensor is first made dense in host memory, and an expanded one
+// only fills the sink.
+constexpr double kMostSparseBytes = 0x1p30;
+constexpr double kMostExpandedBytes = 0x1p34;
+constexpr std::int64_t kHdf5Dims = 32;
+
 bool is_subclass(const at::Tensor& tensor) {
   return tensor.key_set().has(c10::DispatchKey::Python);
 }
@@ -44,7 +53,58 @@ std::string why_not_stored(const at::Tensor& tensor) {
   if (!dtype_of(c10::toRealValueType(tensor.scalar_type()))) {
     return std::string("its dtype, ") + c10::toString(tensor.scalar_type()) + ", is not supported";
   }
+  if (tensor.dim() + (tensor.is_complex() ? 1 : 0) > kHdf5Dims) return "it has over 32 dims";
+  const double bytes = static_cast<double>(tensor.numel()) * static_cast<double>(tensor.itemsize());
+  if (tensor.layout() != at::kStrided) {
+    if (bytes > kMostSparseBytes) return "it is sparse, and would take over 1 GiB if dense";
+  } else if (bytes > kMostExpandedBytes && bytes > static_cast<double>(tensor.storage().nbytes())) {
+    return "it is expanded, and would take over 16 GiB if dense";
+  }
   return {};
+}
+
+/// A sparse tensor leaves its device first, where memory is scarcer.
+at::Tensor strided(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided ? tensor : tensor.cpu().to_dense();
+}
+
+at::Tensor copy_to_host(const at::Tensor& tensor) {
+  const at::Tensor dense = strided(tensor);
+  const auto memory = allocate_host(dense.numel() * dense.element_size());
+  return at::from_blob(
+             memory.get(), dense.sizes(), [memory](void*) {},
+             at::TensorOptions(dense.scalar_type()))
+      .copy_(dense);
+}
+
+void describe(Record& record, at::IntArrayRef sizes, at::ScalarType type) {
+  record.dtype = dtype_of(c10::toRealValueType(type)).value_or(DType::f32);
+  if (!record.flat) record.shape = sizes.vec();
+  if (!c10::isComplexType(type)) return;
+  record.shape.push_back(2);
+  if (record.flat) record.flat = Slice{2 * record.flat->begin, 2 * record.flat->end};
+}
+
+/// Adds the record with the values that `open(record)` gives, or with the reason why it has none.
+/// Nothing that goes wrong with one tensor may end the job's step.
+template <typename Open>
+void add_to(Sink& sink, Record record, const Local& local, Open open) {
+  record.layout.insert(record.layout.begin(), local.layout.begin(), local.layout.end());
+  try {
+    if (record.missing.empty()) record.missing = why_not_stored(local.tensor);
+    if (record.missing.empty()) {
+      const Unobserved unobserved;
+      const ByteSource source = open(record);
+      if (record.missing.empty()) return sink.add(record, source);
+    }
+  } catch (const std::exception& failure) {
+    const std::string_view what = failure.what();
+    record.missing =
+        std::string("it could not be copied: ").append(what.substr(0, what.find('\n')));
+  }
+  record.shape.clear();
+  record.flat.reset();
+  sink.add(std::move(record), {});
 }
 
 double distance(const at::Tensor& from, const at::Tensor& to, DType dtype) {
@@ -58,8 +118,11 @@ double distance(const at::Tensor& from, const at::Tensor& to, DType dtype) {
 }  // namespace
 
 Local localize(const at::Tensor& tensor, const Unwrap& unwrap) {
-  const at::DisableRecordFunctionGuard unrecorded;
-  Local local = is_subclass(tensor) && unwrap ? unwrap(tensor) : Local{.tensor = tensor};
+  Local local{.tensor = tensor};
+  if (is_subclass(tensor) && unwrap) {
+    const at::DisableRecordFunctionGuard unrecorded;
+    local = unwrap(tensor);
+  }
   if (!is_subclass(local.tensor)) {
     const Unobserved unobserved;
     local.tensor = local.tensor.detach();
@@ -80,36 +143,93 @@ at::ScalarType scalar_type_of(DType dtype) {
   return found == kTypes.end() ? at::kFloat : found->first;
 }
 
-at::Tensor copy_to_host(const at::Tensor& tensor) {
-  const Unobserved unobserved;
-  const at::Tensor dense = tensor.layout() == at::kStrided ? tensor : tensor.to_dense();
-  // A blocking copy on the current stream: the same call serves every kind of device.
-  return at::empty(dense.sizes(), at::TensorOptions(dense.scalar_type())).copy_(dense);
+void Collector::add(Record record, const Local& local, const at::Tensor& substitute) {
+  const auto sink = open_sink();
+  if (!sink) return;
+  at::Tensor values;
+  add_to(*sink, std::move(record), local, [&](Record& filled) {
+    values = strided(local.tensor);
+    if (local.scale.defined() && local.scale.numel() == 1) {
+      filled.scale = local.scale.item<double>();
+    } else if (local.scale.defined()) {
+      values = copy_to_host(values).to(at::kFloat).div(copy_to_host(local.scale));
+    }
+    describe(filled, values.sizes(), values.scalar_type());
+    if (substitute.defined())
+      filled.replaced = distance(copy_to_host(substitute), copy_to_host(values), filled.dtype);
+    return bytes_of(values);
+  });
 }
 
-void Collector::add(Record record, const Local& local, const at::Tensor& substitute) {
-  record.layout.insert(record.layout.begin(), local.layout.begin(), local.layout.end());
-  if (record.missing.empty()) record.missing = why_not_stored(local.tensor);
-  if (!record.missing.empty()) {
-    record.shape.clear();
-    record.flat.reset();
-    return writer_.add(std::move(record), nullptr);
+Collector::Snapshot Collector::snapshot(const at::Tensor& tensor) {
+  if (!open_sink()) return {};
+  try {
+    if (!why_not_stored(tensor).empty()) return {};
+    const Unobserved unobserved;
+    at::Tensor copy = copy_to_host(tensor);
+    const std::scoped_lock lock(mutex_);
+    snapshots_.push_back(std::move(copy));
+    return {snapshots_.size() - 1};
+  } catch (const std::exception&) {
+    return {};  // `add_change` records that it is missing.
   }
-  const Unobserved unobserved;
-  at::Tensor host = copy_to_host(local.tensor);
-  if (host.is_complex()) host = at::view_as_real(host);
-  if (local.scale.defined() && local.scale.numel() == 1) {
-    record.scale = local.scale.item<double>();
-  } else if (local.scale.defined()) {
-    host = host.to(at::kFloat).div(copy_to_host(local.scale));
+}
+
+at::Tensor Collector::copy_of(Snapshot snapshot, bool release) {
+  if (is_inherited()) return {};
+  const std::scoped_lock lock(mutex_);
+  if (snapshot.row >= snapshots_.size()) return {};
+  return release ? std::move(snapshots_[snapshot.row]) : snapshots_[snapshot.row];
+}
+
+bool Collector::changed(Snapshot before, const at::Tensor& tensor) {
+  const at::Tensor old = copy_of(before, false);
+  const at::Tensor now = copy_of(snapshot(tensor), true);
+  if (!old.defined() || !now.defined() || old.nbytes() != now.nbytes()) return true;
+  return old.nbytes() > 0 &&
+         std::memcmp(old.const_data_ptr(), now.const_data_ptr(), old.nbytes()) != 0;
+}
+
+void Collector::add_change(Record record, Snapshot before, const Local& after) {
+  const auto sink = open_sink();
+  if (!sink) return;
+  const at::Tensor old = copy_of(before, true);
+  add_to(*sink, std::move(record), after, [&](Record& filled) {
+    if (!old.defined() || old.sizes() != after.tensor.sizes()) {
+      filled.missing = old.defined() ? "its shape changed in the step"
+                                     : "its value before the step could not be copied";
+      return ByteSource{};
+    }
+    const auto wide = c10::promoteTypes(old.scalar_type(), at::kFloat);
+    describe(filled, old.sizes(), wide);
+    return bytes_of_change(old, strided(after.tensor), wide);
+  });
+}
+
+std::optional<HeldStep> Collector::commit(Header header, std::vector<Call> calls) {
+  if (const auto sink = open_sink()) return sink->commit(std::move(header), std::move(calls));
+  throw Error("step " + std::to_string(header.step) + " can no longer be stored",
+              {is_inherited() ? "this process was forked inside the block" : "it was abandoned"},
+              "let the process that entered the block leave it");
+}
+
+void Collector::close() {
+  // A forked child has the sink's locks but not its thread, and must not touch the parent's file.
+  if (is_inherited()) {
+    if (sink_) std::ignore = new std::shared_ptr(std::move(sink_));
+    return;
   }
-  record.dtype = dtype_of(host.scalar_type()).value_or(DType::f32);
-  if (substitute.defined())
-    record.replaced = distance(copy_to_host(substitute), host, record.dtype);
-  if (!record.flat) record.shape = host.sizes().vec();
-  // The storage outlives the tensor, so the writer's thread never touches a Python object.
-  const auto storage = std::make_shared<c10::Storage>(host.storage());
-  writer_.add(std::move(record), {storage, static_cast<const std::byte*>(storage->data())});
+  std::shared_ptr<Sink> sink;
+  std::vector<at::Tensor> snapshots;
+  const std::scoped_lock lock(mutex_);
+  sink.swap(sink_);
+  snapshots.swap(snapshots_);
+}
+
+std::shared_ptr<Sink> Collector::open_sink() {
+  if (is_inherited()) return nullptr;
+  const std::scoped_lock lock(mutex_);
+  return sink_;
 }
 
 }  // namespace ttrace

@@ -57,7 +57,7 @@ CallLog::Entry CallLog::enter(Call call) {
 
 void CallLog::leave(int row) {
   const std::scoped_lock lock(mutex_);
-  std::erase(stacks_[std::this_thread::get_id()], row);
+  if (std::erase(stacks_[std::this_thread::get_id()], row) == 0) return;
   Call& call = calls_.at(static_cast<std::size_t>(row));
   call.left = clock_++;
   if (call.parent >= 0) return;
@@ -93,6 +93,14 @@ std::optional<CallLog::Entry> CallLog::last_outermost() const {
 std::vector<Call> CallLog::calls() const {
   const std::scoped_lock lock(mutex_);
   return calls_;
+}
+
+void CallLog::clear() {
+  const std::scoped_lock lock(mutex_);
+  calls_ = std::vector<Call>();
+  spans_ = std::vector<Span>();
+  stacks_.clear();
+  counts_.clear();
 }
 
 }  // namespace ttrace

@@ -83,28 +83,37 @@ class GradientTaps::Tap {
   }
 
  private:
-  void add(const Local& part) {
-    const Unobserved unobserved;
+  /// A sum that cannot be formed, as for want of memory, must not end the job's backward pass.
+  void add(const Local& part) try {
     if (!sum_.tensor.defined()) {
       dtype_ = part.tensor.scalar_type();
       sum_ = part;
+      if (expected_ == 1) return;
       // The engine accumulates into the first part in place.
-      if (expected_ > 1)
-        sum_.tensor = part.tensor.to(c10::promoteTypes(dtype_, at::kFloat), false, true);
+      const Unobserved unobserved;
+      sum_.tensor = part.tensor.to(c10::promoteTypes(dtype_, at::kFloat), false, true);
     } else if (part.layout == sum_.layout && part.tensor.sizes() == sum_.tensor.sizes()) {
-      sum_.tensor = sum_.tensor.add(part.tensor);
+      const Unobserved unobserved;
+      const bool sparse = sum_.tensor.layout() != at::kStrided;
+      sum_.tensor = sparse ? part.tensor.add(sum_.tensor) : sum_.tensor.add(part.tensor);
     } else {
       mixed_ = true;
     }
+  } catch (const c10::Error&) {
+    mixed_ = true;
   }
 
   void finish() {
     received_ = 0;
     if (!sum_.tensor.defined()) return;
     Local sum = std::exchange(sum_, {});
-    if (expected_ > 1) {
-      const Unobserved unobserved;
-      sum.tensor = sum.tensor.to(dtype_);
+    try {
+      if (sum.tensor.scalar_type() != dtype_) {
+        const Unobserved unobserved;
+        sum.tensor = sum.tensor.to(dtype_);
+      }
+    } catch (const c10::Error&) {
+      mixed_ = true;
     }
     delivered_ = true;
     watch_.deliver(std::exchange(mixed_, false) ? Local{} : sum, std::exchange(substitute_, {}));
@@ -154,8 +163,11 @@ void GradientTaps::watch_output(const at::Tensor& output, std::uint64_t first_no
   // When the caller changes a view in place, autograd goes straight to the base's node.
   if (!output.is_view() || output.key_set().has(c10::DispatchKey::Python)) return;
   const at::Tensor base(output._base());
-  if (made_since(base, first_node) && base.numel() == output.numel() && base.is_contiguous() &&
-      output.is_contiguous()) {
+  const auto is_dense = [](const at::Tensor& tensor) {
+    return tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.is_contiguous();
+  };
+  if (made_since(base, first_node) && base.numel() == output.numel() && is_dense(base) &&
+      is_dense(output)) {
     before_node(base, [weak = std::weak_ptr(tap),
                        shape = output.sizes().vec()](const at::Tensor& gradient) {
       if (const auto alive = weak.lock()) alive->receive_from_base(gradient, shape);
@@ -199,6 +211,12 @@ void GradientTaps::watch_inputs(std::span<const Input> inputs, std::span<const a
 void GradientTaps::flush() {
   const std::scoped_lock lock(mutex_);
   for (const auto& tap : taps_) tap->flush();
+}
+
+void GradientTaps::close() {
+  std::vector<std::shared_ptr<Tap>> taps;
+  const std::scoped_lock lock(mutex_);
+  taps.swap(taps_);
 }
 
 }  // namespace ttrace

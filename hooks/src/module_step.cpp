@@ -16,10 +16,11 @@ ModuleStep::ModuleStep(const std::vector<detail::ModuleView>& modules, Tracer& t
         facts_["alias:" + join_name(module.name, key)] = join_name(first.module, first.path);
         continue;
       }
-      parameters_.push_back(
-          {.id = {.module = module.name, .path = key},
-           .tensor = tensor,
-           .start = tensor.requires_grad() ? tracer_.snapshot(tensor) : at::Tensor()});
+      parameters_.push_back({.id = {.module = module.name, .path = key},
+                             .tensor = tensor,
+                             .start = tensor.requires_grad()
+                                          ? std::optional(tracer_.snapshot(tensor))
+                                          : std::nullopt});
       tracer_.add(parameters_.back().record(Role::weight), tensor);
     }
     for (const auto& [key, tensor] : module.buffers) {
@@ -64,9 +65,9 @@ void ModuleStep::record_gradients(const std::vector<at::Tensor>& parameters) {
 std::map<std::string, std::string> ModuleStep::finish() {
   for (const Parameter& parameter : parameters_) {
     if (!parameter.stepped) record_gradient(parameter);
-    if (!parameter.start.defined()) continue;
-    if (!parameter.stepped && parameter.start.equal(tracer_.snapshot(parameter.tensor))) continue;
-    tracer_.add_update(parameter.record(Role::update), parameter.start, parameter.tensor);
+    if (!parameter.start) continue;
+    if (!parameter.stepped && !tracer_.changed(*parameter.start, parameter.tensor)) continue;
+    tracer_.add_update(parameter.record(Role::update), *parameter.start, parameter.tensor);
     tracer_.add(parameter.record(Role::master), parameter.tensor);
   }
   return facts_;

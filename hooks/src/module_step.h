@@ -26,7 +26,7 @@ class ModuleStep {
   struct Parameter {
     TensorId id;
     at::Tensor tensor;
-    at::Tensor start;  ///< Undefined for a frozen one.
+    std::optional<Collector::Snapshot> start;  ///< None for a frozen one.
     bool stepped = false;
 
     [[nodiscard]] Record record(Role role) const {

@@ -1,9 +1,13 @@
 #include "ttrace/tracer.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <cctype>
 
+#include "ttrace/background_writer.h"
 #include "ttrace/error.h"
+#include "ttrace/memory_sink.h"
 #include "ttrace/trace.h"
 
 namespace ttrace {
@@ -11,8 +15,10 @@ namespace {
 
 std::unique_ptr<Collector> open_collector(const Tracer::Options& options) {
   if (!options.run.steps.contains(options.step)) return nullptr;
-  return std::make_unique<Collector>(step_path(options.folder, options.step, options.rank),
-                                     options.max_queued_bytes);
+  if (!options.folder)
+    return std::make_unique<Collector>(std::make_unique<MemorySink>(options.max_held_bytes));
+  return std::make_unique<Collector>(std::make_unique<BackgroundWriter>(
+      step_path(*options.folder, options.step, options.rank), options.max_queued_bytes));
 }
 
 }  // namespace
@@ -21,9 +27,9 @@ Tracer::Tracer(Options options)
     : options_(std::move(options)),
       collector_(open_collector(options_)),
       alterations_(options_.run.jitter,
-                   options_.run.substitution == Substitution::none
+                   options_.run.substitution == Substitution::none || !options_.folder
                        ? std::nullopt
-                       : Substitutes::open(options_.folder, options_.step, options_.rank),
+                       : Substitutes::open(*options_.folder, options_.step, options_.rank),
                    options_.unwrap),
       state_{options_.step, log_, collector_.get(), alterations_, options_.unwrap},
       taps_(options_.unwrap),
@@ -32,7 +38,7 @@ Tracer::Tracer(Options options)
 
 void Tracer::observe(bool on) {
   observer_.reset();
-  if (!on) return;
+  if (!on || abandoned_) return;
   observer_.emplace([this](const OpObserver::Op& op) -> OpObserver::After {
     auto mark = marks_.before(op);
     auto record = ops_.before(op);
@@ -65,7 +71,7 @@ GradientTaps::Watch Tracer::watch_gradient(const Call& call, Record record) {
                       const Local& gradient, const at::Tensor& substitute) mutable {
     Record copy = record;
     if (++pass > 1) copy.id.path += "@" + std::to_string(pass);
-    if (!gradient.tensor.defined()) copy.missing = "its parts came in different layouts";
+    if (!gradient.tensor.defined()) copy.missing = "its parts could not be added up";
     if (!gradient.layout.empty()) copy.layout.clear();
     collector_->add(std::move(copy), gradient, substitute);
   };
@@ -73,6 +79,7 @@ GradientTaps::Watch Tracer::watch_gradient(const Call& call, Record record) {
 }
 
 Tracer::Frame Tracer::enter(const Site& site, const NamedTensors& inputs) {
+  if (abandoned_) return {.site = site};
   ops_.note_call(site.name);
   Frame frame{.site = site,
               .entry = log_.enter({.module = site.name, .type = site.type, .chunk = site.chunk}),
@@ -94,6 +101,7 @@ Tracer::Frame Tracer::enter(const Site& site, const NamedTensors& inputs) {
 }
 
 std::vector<at::Tensor> Tracer::leave(const Frame& frame, const NamedTensors& outputs) {
+  if (abandoned_) return {};
   using Arithmetic = Alterations::Arithmetic;
   auto arithmetic = frame.computes ? Arithmetic::plain : Arithmetic::positions;
   if (alterations_.jitters() && marks_.quantizes(frame.entry.row)) {
@@ -129,6 +137,7 @@ void Tracer::tap(const std::string& name, const at::Tensor& tensor) {
   if (name.empty() || !std::ranges::all_of(name, is_plain))
     throw Error("'" + name + "' cannot name a tap", {}, "use letters, digits and underscores");
   if (!tensor.defined()) throw Error("the tap '" + name + "' has no tensor", {}, "pass one");
+  if (abandoned_) return;
   const auto parent = log_.current();
   const auto beside = parent ? parent : log_.last_outermost();
   const std::string module = join_name(parent ? parent->call.module : "", name);
@@ -151,31 +160,44 @@ void Tracer::add(Record record, const at::Tensor& tensor) {
   if (collector_) collector_->add(std::move(record), localize(tensor, options_.unwrap));
 }
 
-at::Tensor Tracer::snapshot(const at::Tensor& tensor) const {
-  return copy_to_host(localize(tensor, options_.unwrap).tensor);
+Collector::Snapshot Tracer::snapshot(const at::Tensor& tensor) {
+  if (!collector_) return {};
+  return collector_->snapshot(localize(tensor, options_.unwrap).tensor);
 }
 
-void Tracer::add_update(Record record, const at::Tensor& before, const at::Tensor& after) {
-  Local local = localize(after, options_.unwrap);
-  const Unobserved unobserved;
-  const auto wide = c10::promoteTypes(before.scalar_type(), at::kFloat);
-  local.tensor = copy_to_host(local.tensor).to(wide).sub_(before);
+bool Tracer::changed(Collector::Snapshot before, const at::Tensor& tensor) {
+  return collector_ && collector_->changed(before, localize(tensor, options_.unwrap).tensor);
+}
+
+void Tracer::add_update(Record record, Collector::Snapshot before, const at::Tensor& after) {
   record.id.step = options_.step;
-  if (collector_) collector_->add(std::move(record), local);
+  if (collector_)
+    collector_->add_change(std::move(record), before, localize(after, options_.unwrap));
 }
 
-void Tracer::commit(Header header) {
-  if (!collector_) return;
+std::optional<HeldStep> Tracer::commit(Header header) {
+  const auto release = c10::make_scope_exit([this] { abandon(); });
+  if (!collector_) return std::nullopt;
   taps_.flush();
-  const auto calls = log_.calls();
-  if (calls.empty()) {
+  auto calls = log_.calls();
+  if (calls.empty() && !abandoned_) {
     throw Error("no module of the model ran inside the traced block",
                 {"step " + std::to_string(header.step) + ", rank " + std::to_string(header.rank)},
                 "pass the model that the step calls, and put the whole step inside the block; "
                 "code that was compiled or captured in a CUDA graph earlier skips hooks");
   }
   header.facts.merge(marks_.facts());
-  collector_->commit(header, calls);
+  return collector_->commit(std::move(header), std::move(calls));
+}
+
+void Tracer::abandon() {
+  abandoned_ = true;
+  observer_.reset();
+  if (collector_) collector_->close();
+  // In a forked child, a thread that is gone may hold the locks.
+  if (collector_ && collector_->is_inherited()) return;
+  taps_.close();
+  log_.clear();
 }
 
 }  // namespace ttrace

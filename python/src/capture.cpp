@@ -6,6 +6,7 @@
 
 #include "translate.h"
 #include "ttrace/alter.h"
+#include "ttrace/memory_sink.h"
 #include "ttrace/trace.h"
 #include "ttrace/tracer.h"
 
@@ -71,7 +72,22 @@ Record make_record(std::string module, const std::string& role, std::string path
   return record;
 }
 
+constexpr const char* kHeldStepName = "ttrace.HeldStep";
+
+/// `_core` takes the step out of the capsule. It may be built with another pybind11.
+py::object to_capsule(std::optional<HeldStep> step) {
+  if (!step) return py::none();
+
+  auto owned = std::make_unique<HeldStep>(std::move(*step));
+  py::capsule capsule(owned.get(), kHeldStepName, [](PyObject* self) {
+    delete static_cast<HeldStep*>(PyCapsule_GetPointer(self, kHeldStepName));
+  });
+  std::ignore = owned.release();
+  return capsule;
+}
+
 void bind_tracer(py::module_& m) {
+  const py::class_<Collector::Snapshot> snapshot(m, "Snapshot");
   py::class_<Site>(m, "Site").def(
       py::init([](std::string name, std::string type, int chunk, bool captured, bool has_weights,
                   const std::string& output, const std::string& input_grad) {
@@ -85,33 +101,46 @@ void bind_tracer(py::module_& m) {
   py::class_<Tracer::Frame>(m, "Frame")
       .def_property_readonly("module", [](const Tracer::Frame& frame) { return frame.site.name; });
 
+  m.def("held_bytes", [](const py::capsule& capsule) {
+    const auto* step = static_cast<HeldStep*>(PyCapsule_GetPointer(capsule.ptr(), kHeldStepName));
+    if (step == nullptr) throw py::error_already_set();
+    return held_bytes(*step);
+  });
+
   py::class_<Tracer>(m, "Tracer")
-      .def(py::init([](std::filesystem::path folder, Run run, int step, int rank, PyUnwrap unwrap,
-                       Locate locate) {
-        return std::make_unique<Tracer>(Tracer::Options{.folder = std::move(folder),
-                                                        .run = std::move(run),
-                                                        .step = step,
-                                                        .rank = rank,
-                                                        .unwrap = adapt(std::move(unwrap)),
-                                                        .locate = std::move(locate)});
-      }))
+      .def(py::init([](std::optional<std::filesystem::path> folder, Run run, int step, int rank,
+                       PyUnwrap unwrap, Locate locate, std::int64_t max_held_bytes) {
+             return std::make_unique<Tracer>(Tracer::Options{.folder = std::move(folder),
+                                                             .run = std::move(run),
+                                                             .step = step,
+                                                             .rank = rank,
+                                                             .max_held_bytes = max_held_bytes,
+                                                             .unwrap = adapt(std::move(unwrap)),
+                                                             .locate = std::move(locate)});
+           }),
+           py::arg("folder"), py::arg("run"), py::arg("step"), py::arg("rank"), py::arg("unwrap"),
+           py::arg("locate"), py::arg("max_held_bytes") = INT64_MAX)
       .def("observe", &Tracer::observe)
       .def("enter", &Tracer::enter, NoGil())
       .def("leave", &Tracer::leave, NoGil())
       .def("tap", &Tracer::tap, NoGil())
       .def("add", &Tracer::add, NoGil())
       .def("snapshot", &Tracer::snapshot, NoGil())
+      .def("changed", &Tracer::changed, NoGil())
+      .def("abandon", &Tracer::abandon, NoGil())
       .def("add_update", &Tracer::add_update, NoGil())
-      .def(
-          "commit",
-          [](Tracer& tracer, const Run& run, int step, int rank, int world_size,
-             const std::vector<std::tuple<std::string, int, int>>& axes,
-             std::map<std::string, std::string> facts) {
-            Header header{run.id, step, rank, world_size, {}, std::move(facts)};
-            for (const auto& [axis, index, size] : axes) header.axes.push_back({axis, index, size});
-            tracer.commit(std::move(header));
-          },
-          NoGil());
+      .def("commit", [](Tracer& tracer, const Run& run, int step, int rank, int world_size,
+                        const std::vector<std::tuple<std::string, int, int>>& axes,
+                        std::map<std::string, std::string> facts) {
+        Header header{run.id, step, rank, world_size, {}, std::move(facts)};
+        for (const auto& [axis, index, size] : axes) header.axes.push_back({axis, index, size});
+        std::optional<HeldStep> held;
+        {
+          const py::gil_scoped_release released;
+          held = tracer.commit(std::move(header));
+        }
+        return to_capsule(std::move(held));
+      });
 }
 
 }  // namespace

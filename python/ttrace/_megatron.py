@@ -68,8 +68,10 @@ def weight_name(root: nn.Module, owner: str, key: str) -> tuple[str, str]:
 
 def _at(module: nn.Module) -> str | None:
     """The module's tensor-parallel coordinate. Experts have a group of their own."""
+    if _state() is None:
+        return None
     group = getattr(module, "tp_group", None) or getattr(module, "_tp_group", None)
-    if _state() is None or group is None or group.size() == 1:
+    if group is None or group.size() == 1:
         return None
     return f"tp[{group.rank()}/{group.size()}]"
 
@@ -106,6 +108,8 @@ def promises(module: Any) -> tuple[str, str]:
 
 def has_fused_norm(module: nn.Module) -> bool:
     """Whether the module takes its input before the norm that other builds apply outside it."""
+    if _ENGINE not in sys.modules:
+        return False
     linears = (module, module._modules.get("linear_qkv"), module._modules.get("linear_fc1"))
     return any(is_a(linear, _ENGINE, "TELayerNormColumnParallelLinear") for linear in linears)
 

@@ -4,10 +4,10 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ttrace import _megatron, _pytorch, _tap, _tree
 from ttrace._errors import error
@@ -33,7 +33,21 @@ def _arguments(module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> di
     kind: Any = type(module)
     positional, names = _argument_names(kind)
     given = {positional[i] if i < len(positional) else str(i): arg for i, arg in enumerate(args)}
+    if not kwargs:
+        return given
     return given | {name: kwargs[name] for name in (*names, *sorted(kwargs)) if name in kwargs}
+
+
+class _Bound(functools.partial[Any]):
+    """A hook with its first arguments. A copy of its module shares it."""
+
+    def __deepcopy__(self, _memo: Any) -> "_Bound":
+        return self
+
+
+def _remove(handles: list[RemovableHandle]) -> None:
+    while handles:
+        handles.pop().remove()
 
 
 class ModuleHooks:
@@ -60,20 +74,22 @@ class ModuleHooks:
         for _, weight in self._unseen.values():
             for module, _ in weight.holders:
                 held.setdefault(id(module), []).append(weight)
+        # Few objects for each module: a large model's would set off full garbage collections.
+        enter, use, leave = map(_pytorch.uncompiled, (self._enter, self._use, self._leave))
+        leave = _Bound(leave)
+        handles: list[RemovableHandle] = []
+        undo.callback(_remove, handles)
+        undo.callback(self._frames.clear)  # An interrupted call's frame holds on to the graph.
         for part in self._model.parts:
             module = part.module
             if _megatron.is_placeholder(module):
                 continue
-            enter = _pytorch.uncompiled(self._enter(part))
-            leave = _pytorch.uncompiled(self._leave)
-            undo.enter_context(
-                module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
-            )
-            undo.enter_context(module.register_forward_hook(leave, always_call=True))
+            hook = _Bound(enter, part, self._site(part), _megatron.has_fused_norm(module))
+            handles.append(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
+            handles.append(module.register_forward_hook(leave, always_call=True))
             if id(module) in held:
                 # Last of all, after any hook that gathers the weights.
-                use = _pytorch.uncompiled(self._use(held[id(module)]))
-                undo.enter_context(module.register_forward_pre_hook(use))
+                handles.append(module.register_forward_pre_hook(_Bound(use, held[id(module)])))
 
     def record_unused_weights(self) -> None:
         """Records the weights whose own modules have not been called, before they change."""
@@ -85,18 +101,17 @@ class ModuleHooks:
         if role is not None and tensor is not None:
             self._tracer.add(capture.Record(weight.owner, role, weight.path, weight.layout), tensor)
 
-    def _use(self, weights: list[Weight]) -> Callable[..., None]:
-        def hook(module: torch.nn.Module, _: Any) -> None:
-            if self._frames[threading.get_ident()][-1] is None:
-                return
-            for weight in weights:
-                key = next(key for holder, key in weight.holders if holder is module)
-                self._record_weight(weight, getattr(module, key))
+    def _use(self, weights: list[Weight], module: torch.nn.Module, _args: Any) -> None:
+        frames = self._frames.get(threading.get_ident())
+        if not frames or frames[-1] is None:
+            return
+        for weight in weights:
+            for holder, key in weight.holders:
+                if holder is module and id(weight) in self._unseen:
+                    self._record_weight(weight, getattr(module, key))
 
-        return hook
-
-    def _enter(self, part: Part) -> Callable[..., None]:
-        site = capture.Site(
+    def _site(self, part: Part) -> Any:
+        return capture.Site(
             part.name,
             type(part.module).__name__,
             part.chunk,
@@ -104,22 +119,27 @@ class ModuleHooks:
             bool(part.module._parameters),
             *_megatron.promises(part.module),
         )
-        fused_norm = _megatron.has_fused_norm(part.module)
 
-        def hook(module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-            frames = self._frames.setdefault(threading.get_ident(), [])
-            ignored = frames[-1] is None if frames else self._is_rehearsal(part)
-            frames.append(None)
-            if ignored:
-                return
-            inputs = list(_tree.tensors(_arguments(module, args, kwargs)))
-            if inputs and fused_norm:
-                inputs[0] = ("~before_norm", inputs[0][1])
-            if inputs and (arithmetic := _pytorch.arithmetic(inputs[0][1].device.type)):
-                self.facts[f"arithmetic:{arithmetic}"] = "1"
-            frames[-1] = self._tracer.enter(site, inputs)
-
-        return hook
+    def _enter(
+        self,
+        part: Part,
+        site: Any,
+        fused_norm: bool,
+        module: torch.nn.Module,
+        args: Any,
+        kwargs: dict[str, Any],
+    ) -> None:
+        frames = self._frames.setdefault(threading.get_ident(), [])
+        ignored = frames[-1] is None if frames else self._is_rehearsal(part)
+        frames.append(None)
+        if ignored:
+            return
+        inputs = list(_tree.tensors(_arguments(module, args, kwargs)))
+        if inputs and fused_norm:
+            inputs[0] = ("~before_norm", inputs[0][1])
+        if inputs and (arithmetic := _pytorch.arithmetic(inputs[0][1].device.type)):
+            self.facts[f"arithmetic:{arithmetic}"] = "1"
+        frames[-1] = self._tracer.enter(site, inputs)
 
     def _tap(self, name: str, tensor: torch.Tensor) -> None:
         if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):

@@ -23,7 +23,7 @@ class _Stepped:
     master: Any
     states: Any  # A torch optimizer's `state`.
     flat: tuple[int, int] | None = None
-    before: torch.Tensor | None = None
+    before: Any = None  # The tracer's snapshot of the master.
 
     def record(self, role: str, suffix: str = "") -> Any:
         weight = self.weight
@@ -31,6 +31,11 @@ class _Stepped:
         return capture.Record(
             weight.owner, role, weight.path + suffix, weight.layout, shape, self.flat
         )
+
+
+def _laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """The tracer leaves out a huge sparse tensor, but this one is no larger than its parameter."""
+    return tensor.cpu().to_dense() if tensor.is_sparse and not parameter.is_sparse else tensor
 
 
 class OptimizerHooks:
@@ -45,7 +50,7 @@ class OptimizerHooks:
         self._stepped: list[_Stepped] = []
         self._gradients_come_late = False
         self._norms = 0
-        self._starts: dict[int, torch.Tensor] = {}
+        self._starts: dict[int, Any] = {}
 
     def attach(self, optimizer: Any, undo: contextlib.ExitStack) -> None:
         """Watches every torch optimizer, and the given one whatever its kind."""
@@ -66,7 +71,9 @@ class OptimizerHooks:
         clip = clip_grad._clip_grads_with_norm_
 
         def watched_clip(parameters: Any, max_norm: float, norm: Any, *args: Any) -> None:
-            self._record_norm(norm.full_tensor() if _pytorch.is_dtensor(norm) else norm)
+            # The clip would do this itself, so a traced rank makes the collectives of any other.
+            norm = _pytorch.replicated(norm)
+            self._record_norm(norm.to_local() if _pytorch.is_dtensor(norm) else norm)
             clip(parameters, max_norm, norm, *args)
 
         undo.enter_context(patched(clip_grad, "_clip_grads_with_norm_", watched_clip))
@@ -76,9 +83,7 @@ class OptimizerHooks:
         for key, weight in self._waiting.items():
             stepped = _Stepped(weight, weight.tensor, {}, before=self._starts.get(key))
             self._record_gradient(stepped)
-            if stepped.before is not None and not torch.equal(
-                stepped.before, self._tracer.snapshot(stepped.master)
-            ):
+            if stepped.before is not None and self._tracer.changed(stepped.before, stepped.master):
                 self._record_step(stepped)
 
     def _around(self, optimizer: Any) -> Callable[..., Any]:
@@ -100,8 +105,9 @@ class OptimizerHooks:
         known = {id(tensor) for group in groups for tensor in group["params"]}
         # ZeroRedundancyOptimizer keeps its state in an optimizer inside it.
         states = getattr(getattr(optimizer, "optim", optimizer), "state", {})
+        is_megatrons = _megatron.is_optimizer(optimizer)
         for weight in list(self._waiting.values()):
-            if _megatron.is_optimizer(optimizer):
+            if is_megatrons:
                 del self._waiting[id(weight)]
                 if part := _megatron.owned(optimizer, weight.tensor):
                     yield _Stepped(weight, part[1], part[0].state, part[2])
@@ -144,7 +150,9 @@ class OptimizerHooks:
         for key, value in stepped.states.get(stepped.master, {}).items():
             # State of another shape, such as a step count or a factored moment, has no layout.
             if isinstance(value, torch.Tensor) and value.shape == stepped.master.shape:
-                self._tracer.add(stepped.record("state", f".{key}"), value)
+                self._tracer.add(
+                    stepped.record("state", f".{key}"), _laid_out_as(stepped.master, value)
+                )
         self._tracer.add_update(stepped.record("update"), stepped.before, stepped.master)
         self._tracer.add(stepped.record("master"), stepped.master)
 
@@ -154,6 +162,7 @@ class OptimizerHooks:
         gradient = getattr(parameter, "main_grad", None)
         gradient = parameter.grad if gradient is None else gradient
         if gradient is not None:
+            gradient = _laid_out_as(parameter, gradient)
             values = gradient.view(-1)[slice(*stepped.flat)] if stepped.flat else gradient
             self._tracer.add(stepped.record("gradient"), values)
 

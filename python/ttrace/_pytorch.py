@@ -14,7 +14,7 @@ from torch import nn
 
 def is_a(value: object, module: str, name: str) -> bool:
     """`isinstance` for a class whose module, if the job has not imported it, stays unimported."""
-    found = getattr(sys.modules.get(module), name, None)
+    found = getattr(sys.modules[module], name, None) if module in sys.modules else None
     return isinstance(found, type) and isinstance(value, found)
 
 
@@ -31,6 +31,14 @@ def wrapped(module: nn.Module) -> nn.Module | None:
 def is_dtensor(value: object) -> bool:
     """Whether the value is a DTensor."""
     return is_a(value, "torch.distributed.tensor", "DTensor")
+
+
+def replicated(tensor: Any) -> Any:
+    """A DTensor whole on every rank, which takes a collective; or a plain tensor as it is."""
+    if not is_dtensor(tensor):
+        return tensor
+    whole = sys.modules["torch.distributed.tensor"].Replicate()
+    return tensor.redistribute(placements=[whole] * tensor.device_mesh.ndim)
 
 
 def _layout(tensor: Any) -> str:
@@ -63,7 +71,7 @@ def unwrap(tensor: Any) -> tuple[torch.Tensor, str, torch.Tensor | None]:
     Called from autograd's threads too.
     """
     layout, scale = "", None
-    while True:
+    while type(tensor) not in (torch.Tensor, nn.Parameter):
         if is_dtensor(tensor):
             tensor, layout = tensor._local_tensor, _layout(tensor)
         elif is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
@@ -73,7 +81,8 @@ def unwrap(tensor: Any) -> tuple[torch.Tensor, str, torch.Tensor | None]:
         elif is_a(tensor, "torchao.float8.fsdp_utils", "WeightWithDynamicFloat8CastTensor"):
             tensor = tensor._tensor
         else:
-            return tensor, layout, scale
+            break
+    return tensor, layout, scale
 
 
 def user_line() -> str:

@@ -25,7 +25,7 @@ class Selection:
 
     def has(self, name: str) -> bool:
         """Whether the patterns admit a module or parameter."""
-        if any(capture.covers(pattern, name) for pattern in self._exclude):
+        if self._exclude and any(capture.covers(pattern, name) for pattern in self._exclude):
             return False
         return not self._include or any(capture.covers(pattern, name) for pattern in self._include)
 

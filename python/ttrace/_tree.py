@@ -11,7 +11,9 @@ _MAX_DEPTH = 8
 
 
 def _children(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, Mapping):
+    if value is None:
+        return []
+    if isinstance(value, (dict, Mapping)):  # The first spares most values the slow test.
         return list(value.items())
     if isinstance(value, (list, tuple)):
         return list(enumerate(value))

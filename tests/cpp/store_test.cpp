@@ -110,7 +110,7 @@ TEST_F(Store, OpensAFileThatTheFirstReleaseWrote) {
   EXPECT_TRUE(specimen.is_in(file));
 }
 
-TEST_F(Store, KeepsEqualTensorsOnceUnlessTheirShapesOrFormatsDiffer) {
+TEST_F(Store, KeepsEqualTensorsOnceUnlessTheirFormatsDiffer) {
   specimen.records.clear();
   specimen.values.clear();
   const TensorId id{.step = 3, .role = Role::weight};
@@ -124,8 +124,8 @@ TEST_F(Store, KeepsEqualTensorsOnceUnlessTheirShapesOrFormatsDiffer) {
   EXPECT_TRUE(specimen.is_in(file));
   std::vector<std::int64_t> datasets;
   for (const Record& record : file.records()) datasets.push_back(record.dataset);
-  EXPECT_EQ(datasets, (std::vector<std::int64_t>{0, 1, 2, 0}));
-  EXPECT_LT(fs::file_size(path), 350000U);
+  EXPECT_EQ(datasets, (std::vector<std::int64_t>{0, 0, 1, 0}));
+  EXPECT_LT(fs::file_size(path), 250000U);
 }
 
 TEST_F(Store, HasADigestThatFollowsTheValues) {

@@ -1,49 +1,58 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
-#include <deque>
 #include <exception>
-#include <memory>
-#include <mutex>
 #include <thread>
 
-#include "ttrace/store.h"
+#include "ttrace/sink.h"
 
 namespace ttrace {
 
-/// Writes one file on a thread of its own, holding a bounded amount of memory. Thread-safe.
-class BackgroundWriter {
+/// Writes one file on a thread of its own. However large a tensor is, the values that wait for the
+/// disk take at most `max_queued_bytes`, or one piece: beyond that, `add` blocks.
+class BackgroundWriter final : public Sink {
  public:
   BackgroundWriter(const std::filesystem::path& path, std::int64_t max_queued_bytes);
-  BackgroundWriter(const BackgroundWriter&) = delete;
-  BackgroundWriter& operator=(const BackgroundWriter&) = delete;
   /// Drops what is still queued.
-  ~BackgroundWriter();
-
-  /// Blocks while the queue is full. A failed write surfaces in `commit` and not here, so that a
-  /// rank never leaves the others waiting in a collective.
-  void add(Record record, std::shared_ptr<const std::byte> values);
-
-  /// Waits for the queue and finishes the file. Throws `Error` if any write failed.
-  void commit(const Header& header, std::span<const Call> calls);
+  ~BackgroundWriter() override;
 
  private:
+  /// A piece of the record's values, or without one its row in the index.
   struct Item {
     Record record;
-    std::shared_ptr<const std::byte> values;
+    std::optional<std::span<const std::byte>> piece;
+    std::int64_t offset = 0;
+    std::int64_t ring_end = 0;  ///< The position in the ring just after the piece.
   };
 
+  [[nodiscard]] bool failed() const override { return dropping_; }
+  std::uint64_t store(const Record& record, const ByteSource& source) override;
+  void list(Record record) override;
+  std::optional<HeldStep> finish(Header header, std::vector<Call> calls) override;
+
+  /// The position of so many free bytes in the ring. They stay free until they are pushed.
+  std::int64_t wait_for_room(std::int64_t bytes);
+  void push(Item item);
+  void write(Item& item);
   void drain();
   void stop();
 
-  FileWriter file_;
-  std::int64_t max_queued_bytes_;
+  std::optional<PieceWriter> file_;  ///< The thread's, while it runs. Gone after a failure.
+  std::exception_ptr failure_;       ///< Likewise the thread's.
+  std::atomic<bool> dropping_ = false;
+
+  std::int64_t capacity_;
+  std::shared_ptr<std::byte> ring_;
   std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<Item> queue_;
-  std::int64_t queued_bytes_ = 0;
+  std::condition_variable has_work_;
+  std::condition_variable has_room_;
+  // The bytes in use lie between these two positions, modulo the ring's capacity.
+  std::int64_t written_ = 0;
+  std::int64_t queued_ = 0;
+  std::vector<Item> queue_;
+  bool urgent_ = false;  ///< The queue is worth waking the thread for.
   bool stopping_ = false;
-  std::exception_ptr failure_;
   std::thread thread_;
 };
 

@@ -3,10 +3,11 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
+#include <unistd.h>
 
 #include <functional>
 
-#include "ttrace/background_writer.h"
+#include "ttrace/sink.h"
 
 namespace ttrace {
 
@@ -39,23 +40,48 @@ class Unobserved {
 [[nodiscard]] std::optional<DType> dtype_of(at::ScalarType type);
 [[nodiscard]] at::ScalarType scalar_type_of(DType dtype);
 
-/// A dense copy in host memory. The caller may overwrite the original as soon as this returns.
-[[nodiscard]] at::Tensor copy_to_host(const at::Tensor& tensor);
-
-/// Takes tensors off their device and into one step's file. Thread-safe.
+/// Takes one step's tensors off their device and into a sink. Thread-safe. Once it is closed, and
+/// in a forked child, it takes nothing.
 class Collector {
  public:
-  Collector(const std::filesystem::path& path, std::int64_t max_queued_bytes)
-      : writer_(path, max_queued_bytes) {}
+  /// Names a copy that the collector keeps.
+  struct Snapshot {
+    std::size_t row = SIZE_MAX;
+  };
+
+  explicit Collector(std::unique_ptr<Sink> sink) : sink_(std::move(sink)) {}
+  Collector(const Collector&) = delete;
+  Collector& operator=(const Collector&) = delete;
+  ~Collector() { close(); }
 
   /// Fills in the record's dtype, its shape unless it holds a flat range, and the tensor's own
   /// layout, which goes outside any that the record has. A tensor that cannot be stored leaves a
   /// record that says why. `substitute` is what the run goes on with in its place, if anything.
+  /// The caller may overwrite the tensor as soon as this returns.
   void add(Record record, const Local& local, const at::Tensor& substitute = {});
-  void commit(const Header& header, std::span<const Call> calls) { writer_.commit(header, calls); }
+
+  [[nodiscard]] Snapshot snapshot(const at::Tensor& tensor);
+  /// Whether any bit of the tensor differs from the snapshot's.
+  [[nodiscard]] bool changed(Snapshot before, const at::Tensor& tensor);
+  /// Adds what the tensor has gained since the snapshot, in at least FP32, and frees the snapshot.
+  void add_change(Record record, Snapshot before, const Local& after);
+
+  /// As `Sink::commit`.
+  std::optional<HeldStep> commit(Header header, std::vector<Call> calls);
+  /// Frees the sink and the snapshots. An `add` on another thread keeps the sink until it returns.
+  void close();
+
+  [[nodiscard]] bool is_inherited() const { return ::getpid() != owner_; }
 
  private:
-  BackgroundWriter writer_;
+  [[nodiscard]] std::shared_ptr<Sink> open_sink();
+  /// Undefined if no copy could be made.
+  [[nodiscard]] at::Tensor copy_of(Snapshot snapshot, bool release);
+
+  pid_t owner_ = ::getpid();
+  std::mutex mutex_;
+  std::shared_ptr<Sink> sink_;
+  std::vector<at::Tensor> snapshots_;
 };
 
 }  // namespace ttrace

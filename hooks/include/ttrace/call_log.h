@@ -27,6 +27,8 @@ class CallLog {
   [[nodiscard]] std::optional<Entry> current() const;
   [[nodiscard]] std::optional<Entry> last_outermost() const;
   [[nodiscard]] std::vector<Call> calls() const;
+  /// Forgets all calls, those that are under way included.
+  void clear();
 
  private:
   /// The autograd nodes that an outermost call made.

@@ -52,6 +52,8 @@ class GradientTaps {
 
   /// Delivers the sums that still wait for a node which never ran.
   void flush();
+  /// Disarms the hooks, and frees the sums.
+  void close();
 
  private:
   class Tap;

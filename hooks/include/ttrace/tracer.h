@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <utility>
 
 #include "ttrace/gradient_taps.h"
@@ -25,11 +26,13 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 class Tracer {
  public:
   struct Options {
-    std::filesystem::path folder;
+    /// Without one, the step is kept in host memory.
+    std::optional<std::filesystem::path> folder;
     Run run;
     int step = 0;  ///< One that is not among the run's is altered but not stored.
     int rank = 0;
     std::int64_t max_queued_bytes = std::int64_t{256} << 20;
+    std::int64_t max_held_bytes = INT64_MAX;  ///< For a step that is kept in memory.
     Unwrap unwrap;
     Locate locate;
   };
@@ -59,18 +62,25 @@ class Tracer {
 
   /// Stores a tensor that belongs to the step and to no call.
   void add(Record record, const at::Tensor& tensor);
-  /// A copy to hand to `add_update` after the optimizer's step.
-  [[nodiscard]] at::Tensor snapshot(const at::Tensor& tensor) const;
-  void add_update(Record record, const at::Tensor& before, const at::Tensor& after);
+  /// Keeps a copy of a parameter, for `add_update` after the optimizer's step.
+  [[nodiscard]] Collector::Snapshot snapshot(const at::Tensor& tensor);
+  [[nodiscard]] bool changed(Collector::Snapshot before, const at::Tensor& tensor);
+  void add_update(Record record, Collector::Snapshot before, const at::Tensor& after);
 
-  /// Finishes the file. Throws `Error` if it could not be written, or if no module ran.
-  void commit(Header header);
+  /// Finishes the file, or returns the step that was kept in memory. Throws `Error` if it could not
+  /// be stored, or if no module ran. Either way it ends as `abandon` does.
+  std::optional<HeldStep> commit(Header header);
+
+  /// Frees the step's memory, thread and descriptors now, whoever still refers to this tracer or to
+  /// the autograd graph. Later calls record nothing. For the thread that called `observe`.
+  void abandon();
 
  private:
   void store_activation(const Call& call, Record record, const at::Tensor& tensor);
   [[nodiscard]] GradientTaps::Watch watch_gradient(const Call& call, Record record);
 
   Options options_;
+  std::atomic<bool> abandoned_ = false;
   std::unique_ptr<Collector> collector_;
   CallLog log_;
   Alterations alterations_;
