@@ -12,6 +12,7 @@ import timing
 from workspace import CORES, HERE, Workspace
 
 ROUND_OFF = 0.01
+VALUES = "reference/dump_tensor_data"
 SCRIPT, MSPROBE = "The script", "`msprobe compare`"
 
 
@@ -23,18 +24,39 @@ def _script(dumps: Path) -> timing.Finished:
     return done
 
 
-def _msprobe(workspace: Workspace, dumps: Path) -> timing.Finished:
+def _msprobe_on(workspace: Workspace, dumps: Path, index: str) -> tuple[timing.Finished, int]:
+    """The run, and how many bytes of the reference it compared."""
     ours, theirs = (dumps / side / "dump.json" for side in ("reference", "candidate"))
+    for path in (ours, theirs):  # It takes no other name.
+        shutil.copy(path.with_stem(index), path)
     program = [sys.executable, workspace.peers / "bin/msprobe"]
     done = timing.run(
-        [*program, "compare", "-gp", ours, "-tp", theirs, "-o", dumps / "result"],
+        [*program, "compare", "-gp", ours, "-tp", theirs, "-o", dumps / index],
         variables=workspace.peer_variables(),
     )
-    # It exits with 0 whether or not it could read the tensors.
-    with next((dumps / "result").glob("*.csv")).open() as file:
+    names = [
+        call["output"][0]["data_name"] for call in json.loads(ours.read_text())["data"].values()
+    ]
+    # Its exit status does not say whether it could read the tensors.
+    with next((dumps / index).glob("*.csv")).open() as file:
         close = sum(float(row["Cosine"]) > 1 - ROUND_OFF for row in csv.DictReader(file))
-    if close != len(json.loads(ours.read_text())["data"]):
-        raise SystemExit(f"error: msprobe compared only {close} tensors\n{done.output[-2000:]}")
+    if close != len(names):
+        raise SystemExit(f"error: msprobe matched {close} of {len(names)} tensors\n{done.output}")
+    return done, sum((dumps / VALUES / name).stat().st_size for name in names)
+
+
+def _msprobe(workspace: Workspace, dumps: Path) -> timing.Finished:
+    """All of it would take minutes, so a share is scaled by bytes, with start-up counted once."""
+    start_up, _ = _msprobe_on(workspace, dumps, "start-up")
+    done, size = _msprobe_on(workspace, dumps, "share")
+    share = size / sum(file.stat().st_size for file in (dumps / VALUES).iterdir())
+    print(
+        f"\nmsprobe took {done.seconds:.1f} s for {share:.1%} of the bytes, and "
+        f"{start_up.seconds:.1f} s for one small tensor. Its row is scaled to all of them."
+    )
+    for field in ("seconds", "cpu_seconds"):
+        fixed = min(getattr(start_up, field), getattr(done, field))
+        setattr(done, field, fixed + (getattr(done, field) - fixed) / share)
     return done
 
 
@@ -51,7 +73,7 @@ def measure(workspace: Workspace) -> None:
     jobs = {"`ttrace compare`": pair.compare, **readers, SCRIPT: functools.partial(_script, dumps)}
     timing.alternate(readers, 1)
     runs = timing.alternate(jobs, workspace.repeats)
-    if workspace.peers:  # Once, for it takes longer than all the rest.
+    if workspace.peers:
         runs[MSPROBE] = [_msprobe(workspace, dumps)]
     shutil.rmtree(dumps)
 

@@ -3,11 +3,13 @@
 export.py REFERENCE CANDIDATE FOLDER
 
 The peers get the easier job: the candidate's shards are already joined, and a tensor that is one
-module's output and the next one's input is there only once.
+module's output and the next one's input is there only once. msprobe gets two indexes: "share"
+lists every fifth tensor, and "start-up" a single small one.
 """
 
 import collections
 import json
+import math
 import os
 import sys
 from pathlib import Path
@@ -15,6 +17,8 @@ from typing import Any
 
 import h5py
 import torch
+
+MSPROBE_STRIDE = 5  # It shares no factor with the number of tensors in a layer.
 
 Key = tuple[bytes, bytes, bytes]
 Shards = dict[int, list[torch.Tensor]]  # By microbatch, in the order of the ranks.
@@ -43,11 +47,14 @@ def join(shards: Shards, shape: torch.Size) -> torch.Tensor:
     return batches[0] if len(batches) == 1 else torch.cat(batches, 1)
 
 
-def save(tensor: torch.Tensor, path: Path) -> dict[str, Any]:
-    """Returns the tensor's entry in dump.json."""
+def save(tensor: torch.Tensor, path: Path) -> None:
     with path.open("wb") as file:
         torch.save(tensor, file)
         os.fsync(file.fileno())  # Or it would be written back while something is timed.
+
+
+def describe(tensor: torch.Tensor, path: Path) -> dict[str, Any]:
+    """The tensor's entry in msprobe's index."""
     least, most = tensor.aminmax()
     summary = {"Max": most, "Min": least, "Mean": tensor.mean(), "Norm": tensor.norm()}
     return {
@@ -70,11 +77,19 @@ def main() -> None:
         for number, key in enumerate(distinct.values()):
             name = f"Module.{number}.Layer.forward.0"
             whole = join(trace[key], reference[key][0][0].shape)
-            output = save(whole, folder / f"{name}.output.0.pt")
-            calls[name] = {"input_args": [], "input_kwargs": {}, "output": [output]}
-        dump = {"task": "tensor", "level": "L0", "framework": "pytorch"}
-        dump |= {"dump_data_dir": str(folder), "data": calls}
-        folder.with_name("dump.json").write_text(json.dumps(dump))
+            path = folder / f"{name}.output.0.pt"
+            save(whole, path)
+            if number % MSPROBE_STRIDE == 0:
+                calls[name] = {
+                    "input_args": [],
+                    "input_kwargs": {},
+                    "output": [describe(whole, path)],
+                }
+        smallest = min(calls, key=lambda name: math.prod(calls[name]["output"][0]["shape"]))
+        for index, data in (("share", calls), ("start-up", {smallest: calls[smallest]})):
+            dump = {"task": "tensor", "level": "L0", "framework": "pytorch"}
+            dump |= {"dump_data_dir": str(folder), "data": data}
+            folder.with_name(f"{index}.json").write_text(json.dumps(dump))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import timing
 from workspace import CORES, HERE, Pair, Workspace
 
 RANKS = (1, 2, 4)
+ONE_THREAD = ("--threads", 1)
 SLACK = 1.1  # How far over an even share a rank may read.
 
 
@@ -27,7 +28,7 @@ def _reports(
     report.unlink(missing_ok=True)
     counter = [sys.executable, HERE / "count_faults.py"]
     done = timing.run(
-        [*_mpirun(ranks), *counter, *pair.command(threads=1), "--json", report],
+        [*_mpirun(ranks), *counter, *pair.command(*ONE_THREAD, "--json", report)],
         status=pair.status,
         variables={"TTRACE_PROFILE": "1"},
     )
@@ -56,7 +57,7 @@ def measure(workspace: Workspace) -> None:
         faults[ranks] = [busy - base for busy, base in zip(counted, idle, strict=True)]
         faulty_reports[ranks] = _reports(faulty, ranks, workspace.folder)[0]
     jobs = {
-        (ranks, pair): functools.partial(timing.run, [*_mpirun(ranks), *pair.command(threads=1)])
+        (ranks, pair): functools.partial(timing.run, [*_mpirun(ranks), *pair.command(*ONE_THREAD)])
         for ranks in RANKS[:2]
         for pair in (large, tiny)
     }

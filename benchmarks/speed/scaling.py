@@ -26,7 +26,7 @@ class Extent:
 def _extent(workspace: Workspace, pair: Pair) -> tuple[Extent, timing.Finished]:
     """Also checks that everything is compared, in a run that watches the memory and is not timed."""
     report = workspace.folder / "report.json"
-    done = timing.run([*pair.command(), "--json", report], watch_memory=True)
+    done = timing.run(pair.command("--json", report), watch_memory=True)
     coverage = json.loads(report.read_text())["coverage"]
     if coverage["compared"] != coverage["reference"]:
         raise SystemExit(f"error: not all of {pair.candidate} was compared\n{done.output}")

@@ -51,11 +51,11 @@ class Pair:
         code = "import h5py, sys; print(sum(len(h5py.File(f)['index']) for f in sys.argv[1:]))"
         return int(timing.run([sys.executable, "-c", code, *self.candidate.iterdir()]).output)
 
-    def command(self, threads: int = CORES) -> list[object]:
-        return [TTRACE, "compare", self.reference, self.candidate, "--threads", threads]
+    def command(self, *flags: object) -> list[object]:
+        return [TTRACE, "compare", self.reference, self.candidate, *flags]
 
-    def compare(self, *, watch_memory: bool = False) -> timing.Finished:
-        return timing.run(self.command(), status=self.status, watch_memory=watch_memory)
+    def compare(self) -> timing.Finished:
+        return timing.run(self.command(), status=self.status)
 
 
 @dataclasses.dataclass
