@@ -12,3 +12,6 @@ check_symbol_exists(XXH3_64bits_withSeed_dispatch xxh_x86dispatch.h TTRACE_XXHAS
 if(TTRACE_XXHASH_DISPATCHES)
   set_source_files_properties(src/checksum.cpp PROPERTIES COMPILE_DEFINITIONS TTRACE_XXHASH_DISPATCHES)
 endif()
+
+# A product that the compiler fuses with a sum would keep equal addends from cancelling.
+set_source_files_properties(src/difference.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

@@ -5,3 +5,6 @@ target_compile_options(ttrace_generate PRIVATE -ftree-vectorize)
 
 add_executable(ttrace_read read_files.cpp)
 target_link_libraries(ttrace_read PRIVATE Threads::Threads)
+
+add_executable(ttrace_bench_kernel kernel.cpp)
+target_link_libraries(ttrace_bench_kernel PRIVATE ttrace_core)

@@ -8,6 +8,9 @@ target_compile_options(ttrace_tests PRIVATE -O0)
 target_compile_definitions(ttrace_tests PRIVATE TTRACE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 target_link_libraries(ttrace_tests PRIVATE ttrace_compare HDF5::HDF5 GTest::gtest_main)
 
+# The kernel is tested on each instruction set, which Highway selects.
+target_link_libraries(ttrace_tests PRIVATE PkgConfig::HWY)
+
 add_test(NAME ttrace_tests COMMAND ttrace_tests --gtest_brief=1)
 # The tests write thousands of small files, and a disk would make them wait for each sync.
 if(IS_DIRECTORY /dev/shm)

@@ -2,10 +2,12 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cfloat>
 #include <cmath>
 
+#include "instruction_sets.h"
 #include "number_oracle.h"
 #include "random.h"
 
@@ -54,7 +56,10 @@ void expect_sums(const Sums& got, const Encoded& reference, const Encoded& candi
   EXPECT_NEAR(got.rr, rr, 1e-5 * rr);
 }
 
-TEST(Difference, AgreesWithAScalarSumForEveryPairOfFormats) {
+using Difference = OnInstructionSet;
+INSTANTIATE_TEST_SUITE_P(, Difference, instruction_sets(), instruction_set_name);
+
+TEST_P(Difference, AgreesWithAScalarSumForEveryPairOfFormats) {
   Random random(1);
   const auto numbers = noise(random, kLong, 100);
   const auto others = nudged(random, numbers, 0.1);
@@ -65,16 +70,18 @@ TEST(Difference, AgreesWithAScalarSumForEveryPairOfFormats) {
     candidates.push_back(encode(static_cast<DType>(dtype), others));
   }
   for (const Encoded& r : references) {
-    for (const Encoded& c : candidates) expect_sums(kernel(r, c), r, c);
+    for (const Encoded& c : candidates) {
+      for (const double scale : {1.0, 0.7}) expect_sums(kernel(r, c, scale), r, c, scale);
+    }
   }
 }
 
-TEST(Difference, CountsEachElementOnceAtAnyLengthAndAlignment) {
+TEST_P(Difference, CountsEachElementOnceAtAnyLengthAndAlignment) {
   Random random(2);
-  for (const int count : {0, 1, 3, 7, 8, 15, 16, 17, 33, 63, 1023, 1024, 1025, 2047}) {
-    for (const DType dtype : kWideRange) {
-      Encoded r = encode(DType::f32, noise(random, count + 2, 1));
-      Encoded c = encode(dtype, noise(random, count + 2, 1));
+  for (const int count : {0, 1, 3, 7, 8, 15, 16, 17, 33, 63, 1023, 1024, 1025, 1040, 2047}) {
+    for (const DType dtype : {DType::f64, DType::f32, DType::bf16, DType::e4m3, DType::i8}) {
+      Encoded r = encode(dtype, noise(random, count + 2, 100));
+      Encoded c = encode(dtype, noise(random, count + 2, 100));
       const Sums sums = difference(r.values().at(1), c.values().at(1), count);
       r.numbers.front() = r.numbers.back() = c.numbers.front() = c.numbers.back() = 0;
       expect_sums(sums, r, c);
@@ -82,7 +89,7 @@ TEST(Difference, CountsEachElementOnceAtAnyLengthAndAlignment) {
   }
 }
 
-TEST(Difference, KeepsItsDigitsWhereSquaresLeaveTheRangeOfFloat32) {
+TEST_P(Difference, KeepsItsDigitsWhereSquaresLeaveTheRangeOfFloat32) {
   Random random(3);
   for (int power = -30; power <= 30; ++power) {
     SCOPED_TRACE(power);
@@ -97,14 +104,14 @@ TEST(Difference, KeepsItsDigitsWhereSquaresLeaveTheRangeOfFloat32) {
   }
 }
 
-TEST(Difference, KeepsTheNormOfAReferenceThatIsFarSmallerThanTheCandidate) {
+TEST_P(Difference, KeepsTheNormOfAReferenceThatIsFarSmallerThanTheCandidate) {
   Random random(4);
   const Encoded r = encode(DType::f32, noise(random, 1024, 1e-30));
   const Encoded c = encode(DType::f32, noise(random, 1024, 1));
   expect_sums(kernel(r, c), r, c);
 }
 
-TEST(Difference, ScalesTheCandidate) {
+TEST_P(Difference, ScalesTheCandidate) {
   Random random(5);
   const auto numbers = noise(random, kLong, 1);
   for (const double scale : {0.5, 3.0, 1.0 / 3, 0x1p-16}) {
@@ -116,7 +123,42 @@ TEST(Difference, ScalesTheCandidate) {
   }
 }
 
-TEST(Difference, CountsNonFiniteElementsUnlessBothSidesHaveTheSame) {
+TEST_P(Difference, AddsNoRoundOffOfItsOwnWithAScale) {
+  Random random(8);
+  for (const double scale : {1.0 / 3, 1e-7 / 7, 1e15 / 7, -0.1}) {
+    for (const double magnitude : {1e-22, 1.0}) {
+      const Encoded c = encode(DType::f32, noise(random, 300, magnitude));
+      auto products = c.numbers;
+      for (double& product : products) product *= scale;
+      const Encoded r = encode(DType::f32, products);  // All that differs is this one rounding.
+      expect_sums(kernel(r, c, scale), r, c, scale);
+    }
+  }
+}
+
+TEST_P(Difference, KeepsItsDigitsWhereTheMagnitudeChangesFromBlockToBlock) {
+  Random random(9);
+  for (const double before : {0.0, 1e-30, 1e-12, 1.0, 1e30}) {
+    for (const double after : {0.0, 1e-30, 1e-12, 1.0, 1e30}) {
+      auto numbers = noise(random, 1024, before);
+      std::ranges::copy(noise(random, 64, after), std::back_inserter(numbers));
+      const Encoded r = encode(DType::f32, numbers);
+      const Encoded c = encode(DType::f32, nudged(random, numbers, 1e-6));
+      expect_sums(kernel(r, c), r, c);
+    }
+  }
+}
+
+TEST_P(Difference, SeesOneTinyChangeAmongEqualValues) {
+  std::vector<double> numbers(64, 1);
+  numbers[9] = 0;
+  const Encoded r = encode(DType::bf16, numbers);
+  numbers[9] = 1e-30;
+  const Encoded c = encode(DType::bf16, numbers);
+  expect_sums(kernel(r, c), r, c);
+}
+
+TEST_P(Difference, CountsNonFiniteElementsUnlessBothSidesHaveTheSame) {
   struct Case {
     double reference;
     double candidate;
@@ -159,7 +201,7 @@ Encoded masked(DType dtype, std::size_t at) {
   return encode(dtype, numbers);
 }
 
-TEST(Difference, TakesTheLowestNumberOfEachFormatForTheSameMask) {
+TEST_P(Difference, TakesTheLowestNumberOfEachFormatForTheSameMask) {
   std::vector<double> infinite(67, 1);
   infinite[5] = -HUGE_VAL;
   for (const DType ours : {DType::f64, DType::f32, DType::bf16, DType::f16}) {
@@ -173,13 +215,33 @@ TEST(Difference, TakesTheLowestNumberOfEachFormatForTheSameMask) {
   }
 }
 
-TEST(Difference, SeesAMaskInTheWrongPlace) {
+TEST_P(Difference, SeesAMaskOnOneSideWhateverTheOtherFormatAndTheScale) {
+  const std::vector<double> ones(67, 1);
+  for (const DType dtype : {DType::f64, DType::f32, DType::bf16, DType::f16}) {
+    for (const DType other : {DType::f32, DType::f16, DType::e4m3, DType::i8}) {
+      for (const double scale : {1.0, 1e-9}) {
+        EXPECT_EQ(kernel(masked(dtype, 66), encode(other, ones), scale).non_finite, 1);
+        EXPECT_EQ(kernel(encode(other, ones), masked(dtype, 5), scale).non_finite, 1);
+      }
+    }
+  }
+}
+
+TEST_P(Difference, CountsTheNaNOfE4M3AndTakesItsLowestNumberForAValue) {
+  std::vector<double> numbers(67, -448);
+  const Encoded r = encode(DType::e4m3, numbers);
+  EXPECT_EQ(kernel(r, r).rr, 67 * 448 * 448);
+  numbers[20] = std::nan("");
+  EXPECT_EQ(kernel(r, encode(DType::e4m3, numbers)).non_finite, 1);
+}
+
+TEST_P(Difference, SeesAMaskInTheWrongPlace) {
   for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
     EXPECT_EQ(kernel(masked(DType::f32, 5), masked(dtype, 6)).non_finite, 2) << to_string(dtype);
   }
 }
 
-TEST(Difference, TellsNeighbouringIntegersApartBeyondTheReachOfDoubles) {
+TEST_P(Difference, TellsNeighbouringIntegersApartBeyondTheReachOfDoubles) {
   const std::int64_t ours = (1LL << 60) + 1;
   const std::int64_t theirs = 1LL << 60;
   const auto view = [](const std::int64_t& value) {
@@ -189,7 +251,7 @@ TEST(Difference, TellsNeighbouringIntegersApartBeyondTheReachOfDoubles) {
   EXPECT_EQ(difference(view(ours), view(ours), 1).dd, 0);
 }
 
-TEST(Difference, OfWidenedPartsAddsUpToThatOfTheWhole) {
+TEST_P(Difference, OfWidenedPartsAddsUpToThatOfTheWhole) {
   Random random(7);
   const Encoded r = encode(DType::f64, noise(random, 100, 1));
   Encoded c = encode(DType::f64, noise(random, 100, 1));

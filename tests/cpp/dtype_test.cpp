@@ -2,9 +2,12 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 
+#include "instruction_sets.h"
 #include "number_oracle.h"
 #include "random.h"
 
@@ -13,11 +16,22 @@ namespace {
 
 constexpr std::array kSmallFloats = {DType::f16, DType::bf16, DType::e4m3, DType::e5m2};
 
-TEST(Widen, DecodesEveryBitPatternOfTheSmallFloats) {
+using Widen = OnInstructionSet;
+INSTANTIATE_TEST_SUITE_P(, Widen, instruction_sets(), instruction_set_name);
+
+TEST_P(Widen, DecodesEveryBitPatternOfTheSmallFloats) {
   for (const DType dtype : kSmallFloats) {
-    for (unsigned bits = 0; bits < 1U << (8 * size_of(dtype)); ++bits) {
-      double got = 0;
-      widen({reinterpret_cast<const std::byte*>(&bits), dtype}, {&got, 1});
+    std::vector<double> all(std::size_t{1} << (8 * size_of(dtype)));
+    std::vector<std::byte> bytes(all.size() * size_of(dtype));
+    for (unsigned bits = 0; bits < all.size(); ++bits) {
+      std::memcpy(&bytes[bits * size_of(dtype)], &bits, size_of(dtype));
+    }
+    // In two parts, neither of which fills its last vector.
+    const Values values{bytes.data(), dtype};
+    widen(values.at(77), std::span(all).subspan(77));
+    widen(values, std::span(all).first(77));
+    for (unsigned bits = 0; bits < all.size(); ++bits) {
+      const double got = all[bits];
       const double want = value_of_bits(dtype, bits);
       const bool same = std::isnan(want) ? std::isnan(got)
                                          : got == want && std::signbit(got) == std::signbit(want);
@@ -26,7 +40,7 @@ TEST(Widen, DecodesEveryBitPatternOfTheSmallFloats) {
   }
 }
 
-TEST(Widen, KeepsTheExtremesOfIntegersAndWideFloats) {
+TEST_P(Widen, KeepsTheExtremesOfIntegersAndWideFloats) {
   const std::vector<std::pair<DType, std::vector<double>>> cases = {
       {DType::i64, {-0x1p63, 0x1p53 - 1}},
       {DType::i32, {-0x1p31, 0x1p31 - 1}},
