@@ -116,6 +116,14 @@ void ActivationJudge::allow_for_kinks(Outcome& outcome, Search mode) {
   if (forward_error_ == 0 || step_.reference.fact("kink:" + author).empty()) return;
   Question question = outcome.question;
   question.limits = step_.tolerances.kinked(question.limits, forward_error_);
+  if (passes(outcome.fit)) {
+    // The plain limits have found its layout, but these are the ones that it had to meet.
+    Fit& fit = outcome.fit.value();
+    fit.limits = question.limits(fit.statistics());
+    fit.excess = fit.limits.excess(fit.statistics());
+    step_.tolerances.note_row_at_kink(fit.statistics().row);
+    return;
+  }
   auto fit = step_.aligner.search(question, mode);
   if (!passes(fit)) return;
   step_.tolerances.note_jumps(fit->statistics());
@@ -188,7 +196,7 @@ void ActivationJudge::judge(Outcome& outcome, Search mode) {
   } else {
     outcome.fit = step_.aligner.search(question, mode);
   }
-  if (backward && outcome.fit && !outcome.fit->passes()) allow_for_kinks(outcome, mode);
+  if (backward && outcome.fit) allow_for_kinks(outcome, mode);
   if (backward) {
     follow_forward_layout(outcome);
   } else {

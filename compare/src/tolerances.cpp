@@ -157,9 +157,11 @@ LimitsOf Tolerances::computed(const Tensor& tensor, double amplification,
       format && epsilon(*format) < epsilon(exposure.format)) {
     exposure = {.format = *format, .depth = 2, .reduction = exposure.reduction};
   }
+  const double inherited_row = is_forward(role) ? 0 : row_at_kinks_;
   return [=, noise = measured(tensor.id), &margins = margins_](const Statistics& statistics) {
     if (!noise) {
       Noise modelled = a_priori_noise(exposure);
+      modelled.row = std::max(modelled.row, inherited_row);
       // One flipped element of a weight can put all of the drift's error into one feature.
       if (exposure.drift > 0 && !is_activation(role))
         modelled.row = std::max(modelled.row,

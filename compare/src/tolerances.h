@@ -51,6 +51,8 @@ class Tolerances {
   void note_error(double relative);
   /// A few elements have jumped at a kink, which jittered runs need not have shown.
   void note_jumps(const Statistics& statistics);
+  /// A jump too small to exceed the a priori limits still uses up their margin for the worst row.
+  void note_row_at_kink(double row) { row_at_kinks_ = std::max(row_at_kinks_, row); }
   void learn_from(const Tolerances& earlier) {
     forward_.jumps = backward_.jumps = earlier.backward_.jumps;
   }
@@ -74,6 +76,7 @@ class Tolerances {
   Exposure forward_;
   Exposure backward_;
   int depth_ = 0;
+  double row_at_kinks_ = 0;
 };
 
 }  // namespace ttrace

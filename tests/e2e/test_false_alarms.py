@@ -7,6 +7,27 @@ HF = JOBS / "hugging_face.py"
 GPT2 = "--style gpt2 --bf16 --layers 2"
 MOE = "--style llama --bf16 --experts 8 --layers 2 --steps 1 --seq 64"
 
+# One element lies on either side of a ReLU's kink. Going back, its feature then counts double.
+SMALL_JUMP = """
+    class Source(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.values = nn.Parameter(torch.ones(256, 512))
+
+        def forward(self, x):
+            tie = torch.zeros_like(x)
+            tie[0, 0] = float(sys.argv[1]) - 1
+            return self.values + tie
+
+    class Stretch(nn.Module):
+        def forward(self, x):
+            return x * torch.tensor([2] + 511 * [1])
+
+    model = nn.Sequential(Source(), Stretch(), nn.ReLU()).bfloat16()
+    with ttrace.trace(model):
+        model(torch.ones(256, 512).bfloat16()).sum().backward()
+"""
+
 
 def errors(result, ending):
     tensors = result.report["tensors"]
@@ -75,6 +96,17 @@ def test_adam_that_turns_round_off_into_flipped_signs_over_several_steps(lab):
 def test_one_flipped_update_that_moves_one_feature_in_the_next_step(lab):
     model = "--style llama --layers 2 --seed 101 --data-seed 101"
     lab.versus(MEGATRON, model, 2, "--tp 2", calibrate=False).matches()
+
+
+def test_a_jump_at_a_kink_that_only_the_next_gradient_makes_large(lab, script):
+    path = script(SMALL_JUMP)
+    result = lab.compare(lab.record(path, 1, "0.01"), lab.record(path, 1, "-0.01"))
+    result.matches()
+    tensors = {t["tensor"]: t for t in result.report["tensors"]}
+    kink, after = tensors["2:input_grad(input)"], tensors["1:input_grad(x)"]
+    assert kink["measured"]["row"] == pytest.approx(512**-0.5)
+    assert after["measured"]["row"] == pytest.approx(2 * 515**-0.5)
+    assert after["thresholds"]["row"] < 0.2 and kink["thresholds"]["row"] > 1
 
 
 def test_a_key_bias_whose_true_gradient_is_zero(lab):
