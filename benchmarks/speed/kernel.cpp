@@ -149,7 +149,9 @@ void run(const Case& c, Tensors& tensors) {
     for (std::int64_t at = 0; at < tensors.count(); at += call) {
       const RowRun part{at, at, std::min(call, tensors.count() - at), c.row, column};
       add_row_differences(operands, part, std::span(rows).subspan(row));
-      if (call >= c.row || (column += call) < c.row) continue;
+      if (call >= c.row) continue;
+      column += call;
+      if (column < c.row) continue;
       column = 0;
       if (++row == rows.size()) row = 0;
     }
