@@ -34,6 +34,7 @@ PIP_BUILD := --no-build-isolation --no-deps $(addprefix -Ccmake.define., \
              CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CXX_FLAGS_RELEASE=-O2 \
              CMAKE_EXPORT_COMPILE_COMMANDS=ON CMAKE_UNITY_BUILD=$(UNITY) TTRACE_TORCH=ON)
 
+.PHONY: test-huge sanitize-threads
 .PHONY: setup system venv demo test build-cpp test-cpp test-python test-install test-newest \
         zoo accuracy bench plot sanitize wheel lint lint-python lint-cpp format clean
 
@@ -71,6 +72,9 @@ test-python: setup
 	@scripts/install-packages.sh $(PYTHON) test
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
+test-huge: setup
+	$(BIN)/pytest tests/capture/huge_tensor.py
+
 test-install: setup
 	$(BIN)/pytest -m install
 
@@ -103,6 +107,12 @@ build/python3.13/bin/python:
 test-newest: build/python3.13/bin/python
 	$(MAKE) test PYTHON=$< VENV=.venv-newest BUILD=build/newest REQUIREMENTS=requirements/newest.txt
 
+sanitize-threads: system
+	cmake --preset threads -DCMAKE_UNITY_BUILD=$(UNITY) >/dev/null
+	cmake --build --preset threads
+	build/threads/tests/cpp/ttrace_sink_tests --gtest_brief=1 --gtest_repeat=3
+
+sanitize: sanitize-threads
 sanitize: system
 	cmake --preset sanitizers -DCMAKE_UNITY_BUILD=$(UNITY) >/dev/null
 	cmake --build --preset sanitizers
