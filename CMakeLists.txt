@@ -4,6 +4,7 @@ string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(ttrace VERSION ${version} LANGUAGES C CXX)
 
 set(TTRACE_TORCH AUTO CACHE STRING "Build the capture code: ON, OFF, or AUTO if Python has torch")
+option(TTRACE_MPI "Let `ttrace compare` run under mpirun, if MPI is installed" ON)
 option(TTRACE_TESTS "Build the C++ tests" OFF)
 option(TTRACE_BENCHMARKS "Build the benchmarks' programs" OFF)
 option(TTRACE_WERROR "Treat warnings as errors" OFF)

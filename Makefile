@@ -118,10 +118,12 @@ sanitize: system
 	cmake --build --preset sanitizers
 	ctest --preset sanitizers --parallel $(CMAKE_BUILD_PARALLEL_LEVEL)
 
-# torch's libraries stay out: the wheel must use those that the user's torch has loaded.
+# torch's libraries stay out: the wheel must use those that the user's torch has loaded. So does
+# MPI, which must be the launcher's.
 wheel: venv
 	rm -rf $(BUILD)-wheel/unbundled
-	$(BIN)/pip wheel $(PIP_BUILD) -Cbuild-dir=$(BUILD)-wheel --wheel-dir $(BUILD)-wheel/unbundled .
+	$(BIN)/pip wheel $(PIP_BUILD) -Ccmake.define.TTRACE_MPI=OFF -Cbuild-dir=$(BUILD)-wheel \
+	    --wheel-dir $(BUILD)-wheel/unbundled .
 	$(BIN)/auditwheel repair --exclude 'libtorch*' --exclude 'libc10*' --wheel-dir $(DIST) \
 	    $(BUILD)-wheel/unbundled/*.whl
 

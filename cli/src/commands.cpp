@@ -2,9 +2,15 @@
 
 #include <fmt/format.h>
 
+#include <cstdlib>
+
 #include "console.h"
 #include "gate_file.h"
+#include "job.h"
+#include "mpi_team.h"
 #include "record.h"
+#include "ttrace/agree.h"
+#include "ttrace/mapping.h"
 #include "ttrace/render.h"
 #include "ttrace/suggest.h"
 
@@ -126,18 +132,41 @@ int run_record(const Arguments& arguments) {
 }
 
 int run_compare(const Arguments& arguments) {
-  arguments.reports.begin(false);
+  std::unique_ptr<Team> mpi;
+  try {
+    mpi = join_mpi_team(arguments.mpi);
+  } catch (const Error&) {
+    arguments.reports.begin(false);  // An earlier verdict must not stay in them.
+    throw;
+  }
+  // mpirun gives its ranks a terminal, wherever its own output goes.
+  if (mpi) ::setenv("NO_COLOR", "1", 1);
+  Team& team = mpi ? *mpi : no_team();
+  const bool speaks = team.rank() == 0;
+  agree(team, [&] {
+    if (speaks) arguments.reports.begin(false);
+  });
   Report report;
   try {
-    const auto rate = setting(arguments, "false-alarm-rate", parse_rate);
-    report = compare(arguments.reference, arguments.candidate,
-                     {.rules = rules_of(arguments),
-                      .steps = setting(arguments, "steps", parse_steps),
-                      .false_alarm_rate = rate.value_or(kDefaultFalseAlarmRate)});
+    CompareOptions options{.threads = mpi ? std::max(arguments.threads, 1) : arguments.threads,
+                           .team = &team};
+    agree(team, [&] {
+      options.rules = rules_of(arguments);
+      options.steps = setting(arguments, "steps", parse_steps);
+      options.false_alarm_rate =
+          setting(arguments, "false-alarm-rate", parse_rate).value_or(kDefaultFalseAlarmRate);
+    });
+    report = compare(arguments.reference, arguments.candidate, options);
   } catch (const Error& error) {
     report.problem = error.problem();
   }
-  return deliver(arguments, report, report.verdict);
+  if (!environment_variable("TTRACE_PROFILE").empty())
+    say(fmt::format("rank {} of {} read {} bytes of values", team.rank(), team.size(),
+                    bytes_read()));
+  agree(team, [&] {
+    if (speaks) deliver(arguments, report, report.verdict);
+  });
+  return static_cast<int>(report.verdict);
 }
 
 int run_check(const Arguments& arguments) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,8 @@ struct Arguments {
   /// The options that were given and are also keys of ttrace.yaml, by that key.
   std::map<std::string, std::string> settings;
   ReportFiles reports;
+  int threads = 0;
+  std::optional<bool> mpi;
   bool calibrate = false;
   bool calibrate_isolation = false;
   bool no_reuse = false;

@@ -121,10 +121,20 @@ CLI::App* add_compare(CLI::App& app, Arguments& a) {
   compare->add_option("REFERENCE", a.reference, "The trusted trace")->required()->type_name("");
   compare->add_option("CANDIDATE", a.candidate, "The trace to check")->required()->type_name("");
   add_setting(compare, a, "steps", "A:B", "Steps A to B - 1 (default: all of the reference's)");
+  compare
+      ->add_option("--threads", a.threads,
+                   "How many threads read (default: a core each, up to 16; under mpirun, 1)")
+      ->type_name("N")
+      ->check(CLI::Range(1, 1024).description(""));
+  compare->add_flag_callback(
+      "--mpi", [&a] { a.mpi = true; }, "Share the work between MPI ranks (default under mpirun)");
+  compare->add_flag_callback(
+      "--no-mpi", [&a] { a.mpi = false; }, "Work alone, as when only one rank's script calls this");
   add_verdict_options(compare, a);
   compare->footer(R"(Examples:
   ttrace compare runs/one runs/two
   ttrace compare runs/one runs/two --steps 0:1 --json report.json --html report.html
+  mpirun -n 8 ttrace compare runs/one runs/two
 )");
   return compare;
 }

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "parameters.h"
+#include "scan.h"
 
 namespace ttrace {
 namespace {
@@ -178,12 +179,8 @@ std::vector<Finding> absent_parameters(const Step& step, Phase phase) {
                                  "the candidate has it, and the reference does not",
                                  fmt::format("the two models differ in structure; {}", kRename)));
     }
-    const bool zero = std::ranges::all_of(tensor->shards, [](const Shard& shard) {
-      return !shard.record->missing.empty() ||
-             difference(shard.values, shard.values, shard.record->stored().size()).rr == 0;
-    });
-    if (role != Role::weight && !zero && step.first_tie == nullptr &&
-        step.reference.find(tensor->id, Role::weight) != nullptr) {
+    if (role != Role::weight && step.first_tie == nullptr &&
+        step.reference.find(tensor->id, Role::weight) != nullptr && !is_zero(tensor->shards)) {
       findings.push_back(absence(step, tensor->id, phase, Cause::unexplained,
                                  fmt::format("only the candidate has a {} for it", to_string(role)),
                                  "the reference does not train it"));

@@ -303,7 +303,7 @@ std::string Aligner::describe(const Question& question, const Hypothesis& hypoth
     parts.push_back(fmt::format("{} over {} ({})", to_string(split), size,
                                 guess.trust == Trust::nothing ? "rule" : "inferred"));
   }
-  const Record& record = *question.candidate->shards.front().record;
+  const Entry& record = *question.candidate->shards.front().record;
   for (const auto& [at, split] : guess.trust == Trust::nothing ? Layout() : record.layout) {
     parts.push_back(fmt::format("{} over {} (declared)", to_string(split), at.axis));
   }

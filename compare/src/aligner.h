@@ -62,6 +62,9 @@ class Aligner {
   Aligner(const SampleMap& samples, const Rules& rules) : samples_(samples), rules_(rules) {}
 
   /// Nothing if the shapes rule the hypothesis out.
+  [[nodiscard]] std::optional<Alignment> align(const Question& question,
+                                               const Hypothesis& hypothesis) const;
+  /// The same, measured and judged.
   [[nodiscard]] std::optional<Fit> test(const Question& question,
                                         const Hypothesis& hypothesis) const;
   /// A hypothesis that passes, or else the one that comes closest but for a scale factor.
@@ -91,8 +94,7 @@ class Aligner {
   [[nodiscard]] std::optional<Alignment> pair(const Question& question, const Batching& batching,
                                               const std::vector<Assembly>& reference,
                                               const std::vector<Assembly>& candidate) const;
-  [[nodiscard]] std::optional<Alignment> align(const Question& question,
-                                               const Hypothesis& hypothesis) const;
+  
   [[nodiscard]] std::vector<Hypothesis> hypotheses(const Question& question, Search mode) const;
   /// How a few rows differ under a hypothesis: the error, and the angle.
   [[nodiscard]] std::optional<std::pair<double, double>> probe(const Question& question,

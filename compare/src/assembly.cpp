@@ -4,7 +4,7 @@
 #include <array>
 #include <set>
 
-#include "ttrace/plan.h"
+
 
 namespace ttrace {
 namespace {
@@ -13,29 +13,31 @@ bool is_replicated(const Placement& placement) {
   return placement.split.kind == Split::Kind::replicated;
 }
 
-/// The declared placements that tell these shards apart. An activation's axis on which they all
-/// stand alike is a data-parallel one, which the sample map has dealt with.
-Layout declared(const Shard& shard, std::span<const Shard> peers) {
-  Layout layout = shard.record->layout;
-  if (!is_activation(shard.record->id.role)) return layout;
-  std::erase_if(layout, [&](const Placement& placement) {
-    return std::ranges::all_of(peers, [&](const Shard& peer) {
-      return std::ranges::count(peer.record->layout, placement) > 0;
+/// The declared placements that do not tell these shards apart. An activation's axis on which they
+/// all stand alike is a data-parallel one, which the sample map has dealt with.
+Layout common_placements(std::span<const Shard> shards) {
+  if (shards.empty() || !is_activation(shards.front().record->id.role)) return {};
+  Layout common = shards.front().record->layout;
+  std::erase_if(common, [&](const Placement& placement) {
+    return std::ranges::any_of(shards, [&](const Shard& shard) {
+      return std::ranges::count(shard.record->layout, placement) == 0;
     });
   });
-  return layout;
+  return common;
 }
 
-Layout full_layout(const Shard& shard, std::span<const Shard> peers, const Guess& guess,
-                   int position) {
+Layout full_layout(const Shard& shard, const Layout& common, const Guess& guess, int position) {
   Layout layout(guess.factors.size());
   for (std::size_t i = layout.size(); i-- > 0;) {
     const auto& [size, split] = guess.factors[i];
     layout[i] = {{"", position % size, size}, split};
     position /= size;
   }
-  if (guess.trust != Trust::nothing)
-    std::ranges::move(declared(shard, peers), std::back_inserter(layout));
+  for (const Placement& placement : shard.record->layout) {
+    if (guess.trust != Trust::nothing && !is_replicated(placement) &&
+        std::ranges::count(common, placement) == 0)
+      layout.push_back(placement);
+  }
   std::erase_if(layout, is_replicated);
   return layout;
 }
@@ -107,6 +109,8 @@ void Piece::add(const Piece& other, double weight) {
 }
 
 void Piece::read(std::int64_t index, double scale, std::span<double> out) const {
+  for (const Term& term : terms)
+    expect_reading(static_cast<std::int64_t>(out.size() * size_of(term.shard.record->dtype)));
   widen(terms.front().shard.at(index), out);
   if (const double factor = terms.front().weight * scale; factor != 1) {
     for (double& value : out) value *= factor;
@@ -130,10 +134,12 @@ std::size_t Assembly::copies() const {
 std::optional<Assembly> assemble(std::span<const Shard> shards, const Guess& guess) {
   auto positions = guess.positions;
   if (positions.empty() && !guess.factors.empty()) positions = free_positions(shards, guess.trust);
+  const Layout common = common_placements(shards);
   std::vector<LocalShape> locals;
+  locals.reserve(shards.size());
   for (const Shard& shard : shards) {
-    locals.push_back(
-        {full_layout(shard, shards, guess, positions[shard.lane]), shard.record->shape});
+    const int position = guess.factors.empty() ? 0 : positions[shard.lane];
+    locals.push_back({full_layout(shard, common, guess, position), shard.record->shape});
   }
   auto tiling = tile(locals);
   if (!tiling) return std::nullopt;
@@ -209,21 +215,6 @@ std::optional<Assembly> merge(std::span<const Assembly> parts, std::span<const d
   return merged;
 }
 
-std::vector<double> materialize(const Assembly& assembly) {
-  std::vector<double> whole(static_cast<std::size_t>(element_count(assembly.shape)));
-  std::vector<double> local;
-  for (const Slot& slot : assembly.slots) {
-    local.resize(static_cast<std::size_t>(slot.flat.size()));
-    slot.versions.front().read(slot.flat.begin, 1, local);
-    for_each_stretch(slot.region, assembly.shape, [&](auto to, auto from, auto count) {
-      for (auto i = std::max(from, slot.flat.begin); i < std::min(from + count, slot.flat.end);
-           ++i) {
-        whole[static_cast<std::size_t>(to + i - from)] =
-            local[static_cast<std::size_t>(i - slot.flat.begin)];
-      }
-    });
-  }
-  return whole;
-}
+
 
 }  // namespace ttrace

@@ -74,7 +74,6 @@ struct Assembly {
 [[nodiscard]] std::optional<Assembly> merge(std::span<const Assembly> parts,
                                             std::span<const double> weights);
 
-/// Builds the whole from each slot's first version. For small tensors, such as token ids.
-[[nodiscard]] std::vector<double> materialize(const Assembly& assembly);
+
 
 }  // namespace ttrace

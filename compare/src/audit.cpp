@@ -5,6 +5,7 @@
 
 #include "consistency.h"
 #include "operations.h"
+#include "scan.h"
 #include "ttrace/compare.h"
 #include "ttrace/trace.h"
 
@@ -22,9 +23,11 @@ struct Agreement {
 
 Agreement compare_masks(const Shard& a, const Shard& b) {
   Agreement found;
-  for (std::int64_t i = 0; i < a.record->bytes(); ++i) {
-    const auto ours = static_cast<std::int8_t>(a.values.data[i]);
-    const auto theirs = static_cast<std::int8_t>(b.values.data[i]);
+  const Values first = a.values();
+  const Values second = b.values();
+  for (std::int64_t i = 0; i < std::min(a.record->bytes(), b.record->bytes()); ++i) {
+    const auto ours = static_cast<std::int8_t>(first.data[i]);
+    const auto theirs = static_cast<std::int8_t>(second.data[i]);
     found.both_dropped += ours < 0 && theirs < 0 ? 1 : 0;
     found.differing += ours * theirs < 0 ? 1 : 0;
     found.seen += ours * theirs != 0 ? 1 : 0;
@@ -156,7 +159,7 @@ class Audit {
     if (ours.microbatch != theirs.microbatch || ours.record->shape != theirs.record->shape)
       return std::nullopt;
     const Agreement agreement = compare_masks(masks.shards[a], masks.shards[b]);
-    const Sums sums = difference(ours.values, theirs.values, ours.record->stored().size());
+    const Sums sums = difference(ours.values(), theirs.values(), ours.record->stored().size());
     const bool replicas = sums.dd == 0;
     const bool shards = std::sqrt(sums.dd / sums.rr) > 8 * epsilon(step_.tolerances.format());
     const bool same = agreement.differing == 0 && agreement.both_dropped >= kFewestDrops;
@@ -204,6 +207,8 @@ void audit_dropout(Report& report, const std::filesystem::path& reference,
   const Setting setting{.rules = options.rules, .margins = Margins(options.false_alarm_rate, 1000)};
   for (const int number : ours.steps()) {
     const Step step(ours.open(number), theirs.open(number), setting);
+    verify_values(step.reference.files());
+    verify_values(step.candidate.files());
     auto finding = Audit(step, report).first_fault();
     if (!finding) finding = check_recomputation(step);
     if (!finding) finding = check_rates(step);

@@ -1,9 +1,12 @@
 #include "batches.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <set>
 
 #include "guesses.h"
+#include "whole.h"
 
 namespace ttrace {
 namespace {
@@ -11,6 +14,8 @@ namespace {
 constexpr double kIgnoredLabel = -100;
 /// As much of a sample as a search for a similar one looks at.
 constexpr std::size_t kKeptValues = 4096;
+/// Of all samples together. That search gives up long before it has seen so many.
+constexpr std::size_t kMostKeptValues = 1 << 22;
 
 /// The shards of the first stage that has the tensor.
 std::vector<Shard> entering(const Tensor& tensor) {
@@ -65,11 +70,23 @@ std::vector<std::map<int, int>> possible_replicas(int lanes) {
   return found;
 }
 
+/// So that runs in FP32 and in BF16 give a sample the same key.
+float rounded_to_bfloat16(double value) {
+  const auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(value));
+  return std::isnan(value) ? NAN : std::bit_cast<float>((bits + 0x7fffU + (bits >> 16U & 1U)) & ~0xffffU);
+}
+
+/// Some positions of one row of an input.
+struct Excerpt {
+  std::uint64_t hash = 0;
+  std::vector<float> first;  ///< Up to `kKeptValues` of its values.
+  std::int64_t ignored = 0;  ///< How many are the label that does not count.
+};
+
 /// A model input as [batch, sequence, ...], whichever way round it is stored.
 class Grid {
  public:
-  Grid(const Assembly& assembly, int batch_dim)
-      : values_(materialize(assembly)), transposed_(batch_dim == 1) {
+  Grid(const Assembly& assembly, int batch_dim) : whole_(assembly), transposed_(batch_dim == 1) {
     Shape shape = assembly.shape;
     if (transposed_) std::swap(shape[0], shape[1]);
     rows = shape.empty() ? 1 : shape[0];
@@ -77,34 +94,51 @@ class Grid {
     width_ = element_count(shape) / std::max<std::int64_t>(rows * length, 1);
   }
 
-  [[nodiscard]] std::span<const double> at(std::int64_t row, std::int64_t position) const {
-    const auto token = transposed_ ? (position * rows) + row : (row * length) + position;
-    return std::span(values_).subspan(static_cast<std::size_t>(token * width_),
-                                      static_cast<std::size_t>(width_));
+  /// The first value of a position.
+  [[nodiscard]] double at(std::int64_t row, std::int64_t position) const {
+    return whole_.read({start(row, position), start(row, position) + 1}).front();
   }
 
-  [[nodiscard]] std::vector<float> take(std::int64_t row, Slice span, bool floating) const {
-    std::vector<float> taken;
-    for (auto position = span.begin; position < span.end; ++position) {
-      for (const double value : at(row, position)) {
-        taken.push_back(static_cast<float>(floating ? round_to(DType::bf16, value) : value));
+  [[nodiscard]] Excerpt take(std::int64_t row, Slice span, bool floating,
+                             std::uint64_t seed = 0) const {
+    Excerpt excerpt{.hash = seed};
+    std::vector<float> block;
+    const auto flush = [&] {
+      excerpt.hash = checksum(std::as_bytes(std::span(block)), excerpt.hash);
+      excerpt.ignored += floating ? 0 : std::ranges::count(block, kIgnoredLabel);
+      if (excerpt.first.empty()) excerpt.first = block;
+      block.clear();
+    };
+    const auto together = transposed_ ? 1 : span.size();
+    for (auto position = span.begin; position < span.end; position += together) {
+      const auto end = start(row, position) + (together * width_);
+      for (auto next = start(row, position); next < end;) {
+        const auto had = block.size();
+        const auto count = std::min(end - next, static_cast<std::int64_t>(kKeptValues - had));
+        block.resize(had + static_cast<std::size_t>(count));
+        std::ranges::transform(whole_.read({next, next + count}), &block[had], [&](double value) {
+          return floating ? rounded_to_bfloat16(value) : static_cast<float>(value);
+        });
+        next += count;
+        if (block.size() == kKeptValues) flush();
       }
     }
-    return taken;
+    flush();
+    return excerpt;
   }
 
   std::int64_t rows = 0;
   std::int64_t length = 0;
 
  private:
-  std::vector<double> values_;
+  [[nodiscard]] std::int64_t start(std::int64_t row, std::int64_t position) const {
+    return width_ * (transposed_ ? (position * rows) + row : (row * length) + position);
+  }
+
+  mutable WholeReader whole_;
   bool transposed_;
   std::int64_t width_ = 0;
 };
-
-std::uint64_t hash(const std::vector<float>& values, std::uint64_t seed = 0) {
-  return checksum(std::as_bytes(std::span(values)), seed);
-}
 
 using Others = std::map<std::string, Grid>;
 
@@ -113,13 +147,13 @@ using Others = std::map<std::string, Grid>;
 std::vector<Slice> documents(const Grid& input, const Others& others, std::int64_t row) {
   Slice used{0, input.length};
   if (const auto mask = others.find("attention_mask"); mask != others.end()) {
-    while (used.size() > 0 && mask->second.at(row, used.begin)[0] == 0) ++used.begin;
-    while (used.size() > 0 && mask->second.at(row, used.end - 1)[0] == 0) --used.end;
+    while (used.size() > 0 && mask->second.at(row, used.begin) == 0) ++used.begin;
+    while (used.size() > 0 && mask->second.at(row, used.end - 1) == 0) --used.end;
   }
   std::vector<Slice> found = {used};
   if (const auto ids = others.find("position_ids"); ids != others.end()) {
     for (auto position = used.begin + 1; position < used.end; ++position) {
-      if (ids->second.at(row, position)[0] != 0 || ids->second.at(row, position - 1)[0] == 0)
+      if (ids->second.at(row, position) != 0 || ids->second.at(row, position - 1) == 0)
         continue;
       found.back().end = position;
       found.push_back({position, used.end});
@@ -136,57 +170,76 @@ void add_samples(Contents& contents, std::size_t index, const Grid& input, const
   const auto labels = others.find("labels");
   for (std::int64_t row = 0; row < input.rows; ++row) {
     for (const Slice span : documents(input, others, row)) {
-      auto values = input.take(row, span, floating);
-      Sample sample{index, row, span, hash(values)};
+      Excerpt excerpt = input.take(row, span, floating);
+      Sample sample{index, row, span, excerpt.hash};
       sample.padded = span.size() == input.length
                           ? sample.key
-                          : hash(input.take(row, {0, input.length}, floating));
+                          : input.take(row, {0, input.length}, floating).hash;
       cell.targets += span.size();
       if (labels != others.end()) {
-        const auto targets = labels->second.take(row, span, false);
-        sample.labels = hash(targets);
-        cell.targets -= std::ranges::count(targets, kIgnoredLabel);
+        const Excerpt targets = labels->second.take(row, span, false);
+        sample.labels = targets.hash;
+        cell.targets -= targets.ignored;
       }
       contents.batches.ragged = contents.batches.ragged || span.size() != input.length;
       contents.batches.samples.push_back(sample);
-      values.resize(std::min(values.size(), kKeptValues));
-      contents.values.push_back(std::move(values));
+      if (contents.values.size() * excerpt.first.size() > kMostKeptValues) excerpt.first = {};
+      contents.values.push_back(std::move(excerpt.first));
     }
   }
 }
 
-/// The other inputs that have one integer for each position of the first.
-Others other_inputs(const Catalog& catalog, const Tensor& first, const Batches& batches,
-                    std::size_t cell, const Reading& reading, const Grid& input) {
-  Others others;
-  for (const Tensor* tensor : catalog.call(first.call).tensors) {
-    if (tensor == &first || tensor->id.role != Role::input || !tensor->missing().empty()) continue;
+/// One of the model's other inputs, with its shards by cell.
+struct OtherInput {
+  std::string name;
+  std::vector<std::vector<Shard>> groups;
+};
+
+std::vector<const Tensor*> inputs_beside(const Catalog& catalog, const Tensor& first) {
+  auto tensors = catalog.call(first.call).tensors;
+  std::erase_if(tensors, [&](const Tensor* tensor) {
+    return tensor == &first || tensor->id.role != Role::input || !tensor->missing().empty();
+  });
+  return tensors;
+}
+
+std::vector<OtherInput> labels_and_masks(const Catalog& catalog, const Tensor& first,
+                                         const Batches& batches) {
+  std::vector<OtherInput> found;
+  for (const Tensor* tensor : inputs_beside(catalog, first)) {
     const std::string name = tensor->id.path.substr(tensor->id.path.rfind('.') + 1);
-    if (name != "labels" && name != "attention_mask" && name != "position_ids") continue;
-    const auto assembly = assemble(batches.group(*tensor)[cell], reading.guess);
+    if (name == "labels" || name == "attention_mask" || name == "position_ids")
+      found.push_back({name, batches.group(*tensor)});
+  }
+  return found;
+}
+
+/// Those that have one number for each position of the first input.
+Others grids_of(std::span<const OtherInput> inputs, std::size_t cell, const Reading& reading,
+                const Grid& first) {
+  Others others;
+  for (const auto& [name, groups] : inputs) {
+    const auto assembly = assemble(groups[cell], reading.guess);
     if (!assembly || assembly->shape.size() != 2) continue;
     Grid grid(*assembly, reading.batch_dim);
-    if (grid.rows == input.rows && grid.length == input.length)
+    if (grid.rows == first.rows && grid.length == first.length)
       others.emplace(name, std::move(grid));
   }
   return others;
 }
 
 /// The first input may be the same for many samples, as a timestep or a user's id is.
-void hash_other_inputs(const Catalog& catalog, const Tensor& first, Batches& batches,
-                       std::size_t cell, const Reading& reading) {
-  for (const Tensor* tensor : catalog.call(first.call).tensors) {
-    if (tensor == &first || tensor->id.role != Role::input || !tensor->missing().empty()) continue;
-    const auto assembly =
-        assemble(batches.group({.shards = entering(*tensor)})[cell], reading.guess);
+void hash_other_input(const Tensor& tensor, Batches& batches, const Reading& reading) {
+  const auto groups = batches.group({.shards = entering(tensor)});
+  for (std::size_t cell = 0; cell < batches.cells.size(); ++cell) {
+    const auto assembly = assemble(groups[cell], reading.guess);
     if (!assembly || std::ssize(assembly->shape) <= reading.batch_dim ||
         assembly->shape[static_cast<std::size_t>(reading.batch_dim)] != batches.cells[cell].rows)
       continue;
     const Grid grid(*assembly, reading.batch_dim);
-    for (Sample& sample : batches.samples) {
-      if (sample.cell != cell) continue;
+    for (Sample& sample : std::ranges::equal_range(batches.samples, cell, {}, &Sample::cell)) {
       sample.rest =
-          hash(grid.take(sample.row, {0, grid.length}, is_floating(tensor->dtype())), sample.rest);
+          grid.take(sample.row, {0, grid.length}, is_floating(tensor.dtype()), sample.rest).hash;
     }
   }
 }
@@ -265,6 +318,8 @@ std::optional<Contents> read_samples(const Catalog& catalog, const Reading& read
   Contents contents{.batches = deal(shards, reading)};
   const Tensor* first = first_input(catalog);
   const auto groups = contents.batches.group({.shards = shards});
+  const auto others = first != nullptr ? labels_and_masks(catalog, *first, contents.batches)
+                                       : std::vector<OtherInput>();
   for (std::size_t cell = 0; cell < groups.size(); ++cell) {
     if (first == nullptr) {  // Then only their order can pair the microbatches.
       contents.batches.samples.push_back({.cell = cell});
@@ -275,14 +330,14 @@ std::optional<Contents> read_samples(const Catalog& catalog, const Reading& read
     if (!assembly || std::ssize(assembly->shape) <= reading.batch_dim) return std::nullopt;
     const Grid input(*assembly, reading.batch_dim);
     add_samples(contents, cell, input,
-                other_inputs(catalog, *first, contents.batches, cell, reading, input),
+                grids_of(others, cell, reading, input),
                 is_floating(first->dtype()));
   }
   std::set<std::uint64_t> keys;
   for (const Sample& sample : contents.batches.samples) keys.insert(sample.key);
   if (first != nullptr && keys.size() < contents.batches.samples.size()) {
-    for (std::size_t cell = 0; cell < groups.size(); ++cell)
-      hash_other_inputs(catalog, *first, contents.batches, cell, reading);
+    for (const Tensor* tensor : inputs_beside(catalog, *first))
+      hash_other_input(*tensor, contents.batches, reading);
   }
   return contents;
 }

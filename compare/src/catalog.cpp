@@ -28,7 +28,10 @@ class Catalog::Builder {
     }
     for (std::size_t rank = 0; rank < nodes.size(); ++rank)
       add_records(catalog_.files_[rank], nodes[rank]);
-    for (Tensor* tensor : seen_) keep_outer_stages(*tensor);
+    for (Tensor* tensor : seen_) {
+      keep_outer_stages(*tensor);
+      tensor->shards.shrink_to_fit();
+    }
     sort();
   }
 
@@ -99,8 +102,8 @@ class Catalog::Builder {
     const int rank = file.header().rank;
     const auto first_rows = first_passes(file);
     int norms = 0;
-    for (const Record& record : file.records()) {
-      Shard shard{&record, file.values(record), rank, 0,
+    for (const Entry& record : file.records()) {
+      Shard shard{&record, &file, rank, 0,
                   pipeline_.lane_of[static_cast<std::size_t>(rank)]};
       TensorId id = record.id;
       id.recomputed = false;
@@ -119,8 +122,8 @@ class Catalog::Builder {
       } else {
         id = parameter_id(id);
       }
-      const auto [entry, added] = catalog_.tensors_.try_emplace(id, Tensor{.id = id, .call = call});
-      if (added) seen_.push_back(&entry->second);
+      const auto [entry, added] = catalog_.tensors_.try_emplace(id);
+      if (added) seen_.push_back(&(entry->second = {.id = id, .call = call}));
       const bool repeat = record.id.recomputed && !is_backward(id.role);
       (repeat ? entry->second.recomputed : entry->second.shards).push_back(shard);
     }
@@ -208,6 +211,11 @@ std::string Tensor::missing() const {
 
 Catalog::Catalog(std::vector<TraceFile> files, const Catalog* reference, const Rules& rules)
     : files_(std::move(files)) {
+  for (const TraceFile& file : files_) {
+    for (const auto& [key, value] : file.header().facts) {
+      if (!value.empty()) facts_.try_emplace(key, value);
+    }
+  }
   Builder(*this, reference, rules).build();
 }
 
@@ -228,10 +236,8 @@ const CallNode* Catalog::find_call(const std::string& module, int index) const {
 }
 
 std::string Catalog::fact(const std::string& key) const {
-  for (const TraceFile& file : files_) {
-    if (auto value = file.header().fact(key); !value.empty()) return value;
-  }
-  return {};
+  const auto found = facts_.find(key);
+  return found == facts_.end() ? std::string() : found->second;
 }
 
 std::uint64_t Catalog::digest() const {

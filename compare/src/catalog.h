@@ -1,32 +1,13 @@
 #pragma once
 
-#include <array>
+
 #include <map>
 #include <vector>
 
+#include "shard.h"
 #include "ttrace/rules.h"
-#include "ttrace/store.h"
 
 namespace ttrace {
-
-/// One stored part of a tensor.
-struct Shard {
-  const Record* record = nullptr;
-  Values values;
-  int rank = 0;
-  int stage = 0;
-  /// The rank's position among those of its pipeline stage. A microbatch stays in its lane.
-  int lane = 0;
-  int microbatch = 0;
-  /// For an update: what the optimizer formed it from on the same rank. The second, if there is
-  /// one, is quadratic in the gradient.
-  std::array<const Shard*, 2> guides = {};
-
-  /// By an index of the flattened shard, of which only a range may be stored.
-  [[nodiscard]] Values at(std::int64_t index) const {
-    return values.at(index - record->stored().begin);
-  }
-};
 
 /// All that a run stored under one id.
 struct Tensor {
@@ -88,6 +69,7 @@ class Catalog {
   class Builder;
 
   std::vector<TraceFile> files_;
+  std::map<std::string, std::string> facts_;
   int stages_ = 1;
   std::vector<CallNode> calls_;
   std::map<std::pair<std::string, int>, int> call_index_;

@@ -6,8 +6,9 @@
 #include <cmath>
 
 #include "explain.h"
-#include "parameters.h"
+
 #include "regression.h"
+#include "scan.h"
 #include "ttrace/trace.h"
 #include "wording.h"
 
@@ -21,11 +22,6 @@ std::vector<int> ranks_of(const Tensor& tensor) {
   std::set<int> ranks;
   for (const Shard& shard : tensor.shards) ranks.insert(shard.rank);
   return {ranks.begin(), ranks.end()};
-}
-
-bool is_zero(const Shard& shard) {
-  const Sums sums = difference(shard.values, shard.values, shard.record->stored().size());
-  return sums.rr == 0 && is_finite({.shards = {shard}});
 }
 
 /// The multiple of the reference that comes closest to the candidate.
@@ -42,7 +38,7 @@ class Tests {
       : step_(step),
         previous_(previous),
         question_(outcome.question),
-        fit_(outcome.fit.value()),
+        fit_(step.aligned(outcome)),
         s_(fit_.statistics()),
         what_(in_words(outcome.id())),
         finding_(finding) {}
@@ -56,13 +52,12 @@ class Tests {
   }
 
   bool zeros() {
-    const auto zero_on = [&](int rank) {
-      return std::ranges::all_of(question_.candidate->shards, [&](const Shard& shard) {
-        return shard.rank != rank || is_zero(shard);
-      });
-    };
     if (s_.reference_norm == 0) return false;
-    if (finding_.ranks.empty() || !std::ranges::all_of(finding_.ranks, zero_on))
+    std::vector<Shard> failing = question_.candidate->shards;
+    std::erase_if(failing, [&](const Shard& shard) {
+      return !std::ranges::binary_search(finding_.ranks, shard.rank);
+    });
+    if (finding_.ranks.empty() || !is_zero(failing))
       return zero_microbatch();
     const bool update = question_.reference->id.role == Role::update;
     return found(Cause::zeros,
@@ -127,8 +122,12 @@ class Tests {
     Alignment rescaled = all;
     std::vector<double> factors;
     for (std::size_t part = 0; part < all.candidate.size(); ++part) {
-      Alignment one = all;
-      std::erase_if(one.links, [&](const auto& link) { return link.candidate != part; });
+      Alignment one{.candidate = {all.candidate[part]}};
+      for (const auto& link : all.links) {
+        if (link.candidate != part) continue;
+        one.links.push_back({one.reference.size(), 0, link.boxes});
+        one.reference.push_back(all.reference[link.reference]);
+      }
       const double factor =
           factors.emplace_back(factor_of(measure(one, question_.options).front().statistics));
       if (!(factor > 1e-6)) return false;
@@ -265,7 +264,7 @@ class Tests {
     for (const auto& link : all.links) {
       const auto& slots = all.candidate[link.candidate].slots;
       const auto empty = [](const Slot& slot) {
-        return std::ranges::all_of(slot.versions.front().holders, is_zero);
+        return is_zero(slot.versions.front().holders);
       };
       if (link.reference != fit_.copies.front().worst_part || slots.empty() ||
           all.candidate.size() < 2 || !std::ranges::all_of(slots, empty))
@@ -415,7 +414,7 @@ class Tests {
   Step& step_;
   const Step* previous_;
   const Question& question_;
-  const Fit& fit_;
+  const Fit fit_;
   const Statistics& s_;
   std::string what_;
   Finding& finding_;

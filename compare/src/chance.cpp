@@ -55,7 +55,7 @@ bool only_ties_differ(const Alignment& scores, const Alignment& choices) {
           }
         };
         for (const Box& box : link.boxes)
-          for_each_overlap(reference.slots[r], theirs[c], reference.shape, box, false, add);
+          for_each_overlap(reference.slots[r], theirs[c], reference.shape, box, add);
       }
     }
   }

@@ -7,6 +7,7 @@
 #include "explain.h"
 #include "operations.h"
 #include "parameters.h"
+#include "scan.h"
 #include "ttrace/trace.h"
 #include "wording.h"
 
@@ -68,11 +69,12 @@ std::optional<Finding> check_recomputation(const Step& step) {
   for (const Tensor* tensor : step.candidate.tensors()) {
     if (tensor->recomputed.empty() || step.rules.ignores(tensor->id)) continue;
     const Tensor* known = step.reference.find(tensor->id);
+    std::map<std::pair<int, int>, const Shard*> originals;
+    for (const Shard& shard : tensor->shards)
+      originals.try_emplace({shard.rank, shard.microbatch}, &shard);
     for (const Shard& again : tensor->recomputed) {
-      const auto first = std::ranges::find_if(tensor->shards, [&](const Shard& shard) {
-        return shard.rank == again.rank && shard.microbatch == again.microbatch;
-      });
-      if (first == tensor->shards.end() || first->record->checksum == again.record->checksum)
+      const Shard* first = originals[{again.rank, again.microbatch}];
+      if (first == nullptr || first->record->checksum == again.record->checksum)
         continue;
       auto ours = alone(*first);
       auto theirs = alone(again);
@@ -109,6 +111,8 @@ std::vector<Finding> check_scales(const Step& step) {
     if (!outcome.fit) continue;
     const auto& shards = outcome.question.candidate->shards;
     const bool is_scale = is_scale_buffer(id);
+    const auto has_scale = [](const Shard& shard) { return shard.record->scale.has_value(); };
+    if (!is_scale && std::ranges::none_of(shards, has_scale)) continue;
     std::set<int> ranks;
     for (const Shard& shard : shards) {
       const Shard& first = *std::ranges::find_if(shards, [&](const Shard& other) {

@@ -66,7 +66,8 @@ std::vector<const Outcome*> unreduced_before(const Step& step, std::size_t index
   const bool cut_up = !chain.empty() && chain.front()->tensor().call == failed.tensor().call &&
                       fit.copies.size() == 1 && fit.statistics().angle > 0.3 &&
                       !fit.hypothesis.candidate.partial();
-  if (!cut_up && !replicas_differ(failed.question, fit)) chain.clear();
+  if (!cut_up && !chain.empty() && !replicas_differ(failed.question, step.aligned(failed)))
+    chain.clear();
   return chain;
 }
 
@@ -78,8 +79,7 @@ Finding blame_call(Step& step, const Step* previous, std::size_t index) {
   if (const auto chain = unreduced_before(step, index); !chain.empty()) {
     const bool promised = broke_its_promise(step, *chain.back());
     const Outcome* partial = promised ? chain.back() : chain.front();
-    const auto fit = step.aligner.test(partial->question, partial->fit.value().hypothesis);
-    const auto ranks = summed_ranks(fit.value().alignment);
+    const auto ranks = summed_ranks(step.aligned(*partial).alignment);
     const int call = partial->tensor().call;
     finding.module = step.reference.module_of(promised ? call : step.reference.call(call).parent);
     finding.phase = partial->phase;

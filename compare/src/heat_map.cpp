@@ -122,7 +122,7 @@ class HeatMapper {
                      at == 0});
             }
           };
-          for (const Box& box : link.boxes) for_each_overlap(r, c, whole.shape, box, false, split);
+          for (const Box& box : link.boxes) for_each_overlap(r, c, whole.shape, box, split);
         }
       }
     }
@@ -220,7 +220,7 @@ void add_heat_maps(const Step& step, std::vector<Finding>& findings) {
              to_string(o.id()) == finding.tensor;
     });
     if (outcome == step.outcomes.end()) continue;
-    finding.heat_map = HeatMapper(outcome->fit.value().alignment, outcome->question.options).draw();
+    finding.heat_map = HeatMapper(step.aligned(*outcome).alignment, outcome->question.options).draw();
     if (++drawn == kMostHeatMaps) return;
   }
 }

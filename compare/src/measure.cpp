@@ -1,14 +1,18 @@
 #include "measure.h"
 
 #include <algorithm>
-#include <array>
+#include <bit>
 #include <cmath>
+
+#include "crew.h"
+#include "pass.h"
 
 namespace ttrace {
 namespace {
 
-constexpr std::int64_t kChunk = 512;
 constexpr std::int64_t kMostVectorRows = 1 << 16;
+/// Past this many, neighbouring rows count as one, so that their sums fit in a bounded memory.
+constexpr std::int64_t kMostRows = 1 << 21;
 
 std::int64_t row_length(const Shape& shape, bool rows_are_dim0) {
   const auto count = element_count(shape);
@@ -17,87 +21,31 @@ std::int64_t row_length(const Shape& shape, bool rows_are_dim0) {
   return rows_are_dim0 ? count / shape.front() : shape.back();
 }
 
-/// Compares runs of elements of two pieces.
-class Pair {
- public:
-  Pair(const Piece& reference, const Piece& candidate, const MeasureOptions& options)
-      : reference_(reference),
-        candidate_(candidate),
-        r_(reference.terms.front()),
-        c_(candidate.terms.front()),
-        options_(options),
-        guided_(options.agreement && has_guide(0)),
-        direct_(reference.terms.size() == 1 && candidate.terms.size() == 1 && r_.weight == 1 &&
-                !guided_ && !options.round_reference) {}
-
-  /// Adds to `count` how many elements took part.
-  Sums compare(std::int64_t r_index, std::int64_t c_index, std::int64_t size,
-               std::int64_t& count) const {
-    count += size;
-    if (direct_) {
-      return difference(r_.shard.at(r_index), c_.shard.at(c_index), size,
-                        options_.scale * c_.weight);
+RowGrid row_grid(const std::vector<Assembly>& reference, bool rows_are_dim0) {
+  const auto joining = [&](std::int64_t joined) {
+    RowGrid grid;
+    for (const Assembly& assembly : reference) {
+      const auto length = joined * row_length(assembly.shape, rows_are_dim0);
+      const auto rows = (element_count(assembly.shape) + length - 1) / length;
+      grid.lengths.push_back(length);
+      grid.first.push_back(grid.first.back() + static_cast<std::size_t>(rows));
     }
-    Sums sums;
-    std::array<std::array<double, kChunk>, 2> buffers;  // NOLINT(*-member-init): filled before use
-    for (std::int64_t done = 0; done < size; done += kChunk) {
-      const auto n = static_cast<std::size_t>(std::min(kChunk, size - done));
-      const std::span rs(buffers[0].data(), n);
-      const std::span cs(buffers[1].data(), n);
-      reference_.read(r_index + done, 1, rs);
-      candidate_.read(c_index + done, options_.scale, cs);
-      if (options_.round_reference) {
-        for (double& value : rs) value = round_to(c_.shard.record->dtype, value);
-      }
-      if (guided_) count -= drop_disagreeing(r_index + done, c_index + done, rs, cs);
-      sums += difference(rs, cs);
-    }
-    return sums;
-  }
+    return grid;
+  };
+  RowGrid grid = joining(1);
+  const auto rows = static_cast<std::int64_t>(grid.first.back());
+  return rows <= kMostRows ? grid : joining((rows + kMostRows - 1) / kMostRows);
+}
 
- private:
-  [[nodiscard]] bool has_guide(std::size_t which) const {
-    return r_.shard.guides.at(which) != nullptr && c_.shard.guides.at(which) != nullptr;
-  }
-
-  /// Zeroes the elements whose guides differ, and returns how many those are.
-  [[nodiscard]] std::int64_t drop_disagreeing(std::int64_t r_index, std::int64_t c_index,
-                                              std::span<double> rs, std::span<double> cs) const {
-    std::array<std::array<double, kChunk>, 2> guides;  // NOLINT(*-member-init): filled before use
-    std::array<bool, kChunk> dropped = {};
-    for (std::size_t which = 0; which < 2 && has_guide(which); ++which) {
-      widen(r_.shard.guides.at(which)->at(r_index), {guides[0].data(), rs.size()});
-      widen(c_.shard.guides.at(which)->at(c_index), {guides[1].data(), rs.size()});
-      const double agreement = options_.agreement.value_or(0) * static_cast<double>(which + 1);
-      const double scale = which == 0 ? options_.guide_scale : 1;
-      for (std::size_t i = 0; i < rs.size(); ++i) {
-        const double gap = std::abs((guides[1][i] * scale) - guides[0][i]);
-        if (gap <= agreement * std::abs(guides[0][i]) || !std::isfinite(cs[i])) continue;
-        rs[i] = cs[i] = 0;
-        dropped[i] = true;
-      }
-    }
-    return std::ranges::count(dropped, true);
-  }
-
-  const Piece& reference_;
-  const Piece& candidate_;
-  const Term& r_;
-  const Term& c_;
-  const MeasureOptions& options_;
-  bool guided_;
-  bool direct_;
-};
-
-void locate_worst_row(Copy& copy, const Alignment& alignment,
-                      const std::vector<std::size_t>& first_rows, bool rows_are_dim0) {
+void locate_worst_row(Copy& copy, const Alignment& alignment, const RowGrid& grid,
+                      bool rows_are_dim0) {
   if (copy.statistics.rows == 0) return;
   const auto row = static_cast<std::size_t>(copy.statistics.worst_row);
   copy.worst_part =
-      static_cast<std::size_t>(std::ranges::upper_bound(first_rows, row) - first_rows.begin()) - 1;
+      static_cast<std::size_t>(std::ranges::upper_bound(grid.first, row) - grid.first.begin()) - 1;
   const Shape& shape = alignment.reference[copy.worst_part].shape;
-  auto element = static_cast<std::int64_t>(row - first_rows[copy.worst_part]) *
-                 row_length(shape, rows_are_dim0);
+  auto element =
+      static_cast<std::int64_t>(row - grid.first[copy.worst_part]) * grid.lengths[copy.worst_part];
   copy.worst_index = shape;
   for (std::size_t dim = shape.size(); dim-- > 0; element /= shape[dim])
     copy.worst_index[dim] = element % shape[dim];
@@ -105,45 +53,52 @@ void locate_worst_row(Copy& copy, const Alignment& alignment,
 }
 
 Copy measure_copy(const Alignment& alignment, std::size_t r_copy, std::size_t c_copy,
-                  const MeasureOptions& options) {
-  std::vector<std::size_t> first_rows = {0};
-  for (const Assembly& assembly : alignment.reference) {
-    const auto length = row_length(assembly.shape, options.rows_are_dim0);
-    const auto rows = (element_count(assembly.shape) + length - 1) / length;
-    first_rows.push_back(first_rows.back() + static_cast<std::size_t>(rows));
-  }
-  std::vector<Sums> rows(first_rows.back());
-  Copy copy;
-  std::int64_t count = 0;
-  for (const auto& link : alignment.links) {
-    const Assembly& reference = alignment.reference[link.reference];
-    const auto length = row_length(reference.shape, options.rows_are_dim0);
-    for (const Slot& c : alignment.candidate[link.candidate].slots) {
-      for (const Slot& r : reference.slots) {
-        const Pair pair(r.version(r_copy), c.version(c_copy), options);
-        Sums total;
-        const auto add_rows = [&](const Overlap& o) {
-          for (std::int64_t at = 0; at < o.size;) {
-            const auto row = (o.whole + at) / length;
-            const auto size = std::min(o.size - at, ((row + 1) * length) - o.whole - at);
-            const Sums sums = pair.compare(o.reference + at, o.candidate + at, size, count);
-            rows[first_rows[link.reference] + static_cast<std::size_t>(row)] += sums;
-            total += sums;
-            at += size;
-          }
-        };
-        for (const Box& box : link.boxes)
-          for_each_overlap(r, c, reference.shape, box, options.probe, add_rows);
-        for (const Shard& holder : c.version(c_copy).holders) copy.by_rank[holder.rank] += total;
-      }
-    }
-  }
+                  const MeasureOptions& options, const RowGrid& grid) {
+  const PassResult sums = run_pass(alignment, r_copy, c_copy, options, grid);
+  if (options.probe) return {.statistics = summarize(sums.rows, sums.count, 0)};
   const double floor =
-      std::max(options.floor, options.element_floor * std::sqrt(static_cast<double>(count)));
-  copy.statistics = summarize(rows, count, options.probe ? 0 : floor);
-  locate_worst_row(copy, alignment, first_rows, options.rows_are_dim0);
+      std::max(options.floor, options.element_floor * std::sqrt(static_cast<double>(sums.count)));
+  Copy copy{summarize(sums.rows, sums.count, floor), {sums.by_rank.begin(), sums.by_rank.end()}};
+  locate_worst_row(copy, alignment, grid, options.rows_are_dim0);
   return copy;
 }
+
+/// Hashes all that a measurement depends on. Values go by their checksums.
+class MeasureKey {
+ public:
+  MeasureKey(const Alignment& alignment, const MeasureOptions& o) {
+    add(o.scale, o.rows_are_dim0, o.floor, o.element_floor, o.agreement.value_or(-1), o.guide_scale,
+        o.round_reference, alignment.reference, alignment.candidate, alignment.links);
+  }
+
+  [[nodiscard]] std::uint64_t value() const { return checksum(std::as_bytes(std::span(numbers_))); }
+
+ private:
+  template <typename... Parts>
+  void add(const Parts&... parts) {
+    (put(parts), ...);
+  }
+  void put(std::integral auto number) { numbers_.push_back(static_cast<std::uint64_t>(number)); }
+  void put(double number) { put(std::bit_cast<std::uint64_t>(number)); }
+  template <typename Item>
+  void put(const std::vector<Item>& items) {
+    put(items.size());
+    for (const Item& item : items) put(item);
+  }
+  void put(const Slice& s) { add(s.begin, s.end); }
+  void put(const Stretch& s) { add(s.reference, s.candidate, s.size); }
+  void put(const Alignment::Link& l) { add(l.reference, l.candidate, l.boxes); }
+  void put(const Assembly& a) { add(a.shape, a.slots); }
+  void put(const Slot& s) { add(s.region, s.flat, s.versions); }
+  void put(const Piece& p) { add(p.terms, p.holders); }
+  void put(const Term& t) { add(t.weight, t.shard); }
+  void put(const Shard& s) {
+    add(s.rank, s.record->checksum, static_cast<int>(s.record->dtype));
+    for (const Shard* guide : s.guides) put(guide != nullptr ? guide->record->checksum : 0);
+  }
+
+  std::vector<std::uint64_t> numbers_;
+};
 
 }  // namespace
 
@@ -159,14 +114,20 @@ Alignment Alignment::of(Assembly reference, Assembly candidate) {
 }
 
 std::vector<Copy> measure(const Alignment& alignment, const MeasureOptions& options) {
+  Crew& crew = Crew::current();
+  const auto key = options.probe ? 0 : MeasureKey(alignment, options).value();
+  if (const std::any* known = options.probe ? nullptr : crew.recall(key))
+    return std::any_cast<std::vector<Copy>>(*known);
+  const RowGrid grid = row_grid(alignment.reference, options.rows_are_dim0);
   std::vector<Copy> copies;
   for (std::size_t c = 0; c < most_copies(alignment.candidate); ++c) {
-    copies.push_back(measure_copy(alignment, 0, c, options));
+    copies.push_back(measure_copy(alignment, 0, c, options, grid));
   }
   // Replicas of the reference that disagree mean that its layout was guessed wrong.
   for (std::size_t r = 1; r < most_copies(alignment.reference); ++r) {
-    copies.push_back(measure_copy(alignment, r, 0, options));
+    copies.push_back(measure_copy(alignment, r, 0, options, grid));
   }
+  if (!options.probe) crew.remember(key, copies);
   return copies;
 }
 

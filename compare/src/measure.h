@@ -37,14 +37,15 @@ struct MeasureOptions {
 /// One full set of replicas against the reference.
 struct Copy {
   Statistics statistics;
-  std::map<int, Sums> by_rank;
+  std::vector<std::pair<int, Sums>> by_rank;  ///< In order of the ranks.
   std::size_t worst_part = 0;  ///< The reference's assembly that holds the worst row.
   Shape worst_index;           ///< That row's leading indices there.
 };
 
 [[nodiscard]] std::size_t most_copies(const std::vector<Assembly>& assemblies);
 
-/// Compares shard against slice, for every version of every part.
+/// Compares shard against slice, for every version of every part. The crew shares the work out,
+/// and for stored traces the result does not depend on its size.
 [[nodiscard]] std::vector<Copy> measure(const Alignment& alignment, const MeasureOptions& options);
 
 }  // namespace ttrace

@@ -46,7 +46,7 @@ std::deque<Op> read_ops(std::span<const TraceFile> files, const Rules& rules,
       by_row[static_cast<int>(row)] = op;
     }
     const int rank = file.header().rank;
-    for (const Record& record : file.records()) {
+    for (const Entry& record : file.records()) {
       if (!by_row.contains(record.call_row)) continue;
       Op& op = *by_row[record.call_row];
       const int position = static_cast<int>(std::strtol(record.id.path.c_str(), nullptr, 10));
@@ -54,7 +54,7 @@ std::deque<Op> read_ops(std::span<const TraceFile> files, const Rules& rules,
       tensor.id = {.step = record.id.step,
                    .module = wanted,
                    .role = backward ? Role::input_grad : Role::output};
-      tensor.shards.push_back({&record, file.values(record), rank, 0,
+      tensor.shards.push_back({&record, &file, rank, 0,
                                pipeline.lane_of.at(static_cast<std::size_t>(rank)),
                                file.calls()[static_cast<std::size_t>(record.call_row)].microbatch});
     }
@@ -163,7 +163,7 @@ class Locator {
     for (const Op& op : reference_) {
       for (const auto* tensors : {&op.outputs, &op.inputs}) {
         for (const auto& [position, other] : *tensors) {
-          const Record& first = *other.shards.front().record;
+          const Entry& first = *other.shards.front().record;
           // A module that caches its result computes it in one microbatch only.
           if (other.shards.size() < tensor.shards.size() && other.shards.size() == 1 &&
               std::ranges::all_of(tensor.shards, [&](const Shard& shard) {

@@ -31,6 +31,13 @@ std::vector<Overlap> overlaps(const std::vector<Stretch>& stretches,
   return found;
 }
 
+/// The elements that lie `steps` strides from `base`. Their size is that of `steps`.
+Overlap moved_by(const Overlap& base, const Overlap& stride, const Overlap& steps) {
+  return {base.whole + (steps.whole * stride.whole),
+          base.reference + (steps.reference * stride.reference),
+          base.candidate + (steps.candidate * stride.candidate), steps.size};
+}
+
 /// Keeps the first, a middle and the last index of a leading dim, or the ends of the last dim.
 void thin(std::vector<Overlap>& all, std::int64_t length) {
   const auto part = [&](Overlap o, int thirds) {
@@ -44,71 +51,92 @@ void thin(std::vector<Overlap>& all, std::int64_t length) {
     all = {part(all.front(), 0), part(all[all.size() / 2], 2), part(all.back(), 3)};
 }
 
-class Walk {
- public:
-  Walk(const Slot& reference, const Slot& candidate, const Shape& whole,
-       const std::function<void(const Overlap&)>& visit)
-      : reference_(reference), candidate_(candidate), whole_(whole), visit_(visit) {}
-
-  void over(const Box& box, bool probe) {
-    for (std::size_t dim = 0; dim < box.size(); ++dim) {
-      dims_.push_back(overlaps(box[dim], reference_.region[dim], candidate_.region[dim]));
-      if (dims_.back().empty()) return;
-      if (probe) thin(dims_.back(), dim + 1 == box.size() ? kProbeLength : 1);
-    }
-    reference_shape_ = shape_of(reference_.region);
-    candidate_shape_ = shape_of(candidate_.region);
-    // Trailing dims that both shards hold entirely make one long run.
-    while (!dims_.empty() && is_entire(dims_.size() - 1)) {
-      tail_ *= dims_.back().front().size;
-      dims_.pop_back();
-    }
-    if (dims_.empty()) return clip({0, 0, 0, tail_});
-    descend(0, {});
-  }
-
- private:
-  [[nodiscard]] bool is_entire(std::size_t dim) const {
-    const auto size = dims_[dim].front().size;
-    return dims_[dim].size() == 1 && size == whole_[dim] && size == reference_shape_[dim] &&
-           size == candidate_shape_[dim];
-  }
-
-  void descend(std::size_t dim, const Overlap& base) {
-    for (const Overlap& overlap : dims_[dim]) {
-      Overlap at{(base.whole * whole_[dim]) + overlap.whole,
-                 (base.reference * reference_shape_[dim]) + overlap.reference,
-                 (base.candidate * candidate_shape_[dim]) + overlap.candidate};
-      if (dim + 1 == dims_.size()) {
-        clip({at.whole * tail_, at.reference * tail_, at.candidate * tail_, overlap.size * tail_});
-        continue;
-      }
-      for (std::int64_t i = 0; i < overlap.size; ++i) {
-        descend(dim + 1, {at.whole + i, at.reference + i, at.candidate + i});
-      }
-    }
-  }
-
-  void clip(const Overlap& o) {
-    const Slice r = reference_.flat;
-    const Slice c = candidate_.flat;
-    const auto begin = std::max({std::int64_t{0}, r.begin - o.reference, c.begin - o.candidate});
-    const auto end = std::min({o.size, r.end - o.reference, c.end - o.candidate});
-    if (begin < end)
-      visit_({o.whole + begin, o.reference + begin, o.candidate + begin, end - begin});
-  }
-
-  const Slot& reference_;
-  const Slot& candidate_;
-  const Shape& whole_;
-  const std::function<void(const Overlap&)>& visit_;
-  Shape reference_shape_;
-  Shape candidate_shape_;
-  std::vector<std::vector<Overlap>> dims_;
-  std::int64_t tail_ = 1;
-};
-
 }  // namespace
+
+Walk::Walk(const Slot& reference, const Slot& candidate, const Shape& whole, const Box& box,
+           bool probe)
+    : reference_flat_(reference.flat), candidate_flat_(candidate.flat) {
+  const auto extent = [](const std::vector<Slice>& slices) {
+    std::int64_t sum = 0;
+    for (const Slice& slice : slices) sum += slice.size();
+    return sum;
+  };
+  Overlap stride{1, 1, 1};
+  for (std::size_t dim = box.size(); dim-- > 0;) {
+    auto shared = overlaps(box[dim], reference.region[dim], candidate.region[dim]);
+    if (shared.empty()) {
+      dims_.clear();
+      return;
+    }
+    if (probe) thin(shared, dim + 1 == box.size() ? kProbeLength : 1);
+    const Overlap size{whole[dim], extent(reference.region[dim]), extent(candidate.region[dim])};
+    // Trailing dims that both shards hold entirely make one long run.
+    const auto all = shared.front().size;
+    const bool entire =
+        shared.size() == 1 && all == size.whole && all == size.reference && all == size.candidate;
+    if (!entire || !dims_.empty()) dims_.push_back({std::move(shared), stride});
+    stride = {stride.whole * size.whole, stride.reference * size.reference,
+              stride.candidate * size.candidate};
+  }
+  if (dims_.empty()) dims_.push_back({{{0, 0, 0, stride.whole}}, {1, 1, 1}});
+  std::ranges::reverse(dims_);
+
+  hull_ = {stride.whole, 0};
+  const Dim& outer = dims_.front();
+  for (const Overlap& o : outer.overlaps) {
+    const Overlap first = moved_by({}, outer.stride, o);
+    const Slice steps = reach(outer, first, {0, stride.whole});
+    if (steps.size() <= 0) continue;
+    hull_.begin = std::min(hull_.begin, first.whole + (steps.begin * outer.stride.whole));
+    hull_.end = std::max(hull_.end, first.whole + (steps.end * outer.stride.whole));
+  }
+  if (hull_.size() <= 0) hull_ = {};
+}
+
+/// Which of the `first.size` indices from `first` on can hold something of the window and of both
+/// flat ranges.
+Slice Walk::reach(const Dim& dim, const Overlap& first, Slice window) const {
+  Slice steps{0, first.size};
+  const auto limit = [&](std::int64_t start, std::int64_t stride, Slice range) {
+    if (range.begin > start) steps.begin = std::max(steps.begin, (range.begin - start) / stride);
+    if (range.end < start + (first.size * stride))
+      steps.end = std::min(steps.end, (range.end - start + stride - 1) / stride);
+  };
+  limit(first.whole, dim.stride.whole, window);
+  limit(first.reference, dim.stride.reference, reference_flat_);
+  limit(first.candidate, dim.stride.candidate, candidate_flat_);
+  return steps;
+}
+
+void Walk::visit(Slice window, const Visit& visit) const {
+  if (hull_.size() > 0) descend(0, {}, window, visit);
+}
+
+void Walk::descend(std::size_t dim, const Overlap& base, Slice window, const Visit& visit) const {
+  const Dim& along = dims_[dim];
+  for (const Overlap& overlap : along.overlaps) {
+    const Overlap first = moved_by(base, along.stride, overlap);
+    if (dim + 1 < dims_.size()) {
+      const Slice steps = reach(along, first, window);
+      for (auto i = steps.begin; i < steps.end; ++i)
+        descend(dim + 1, moved_by(first, along.stride, {i, i, i}), window, visit);
+      continue;
+    }
+    const auto begin =
+        std::max({std::int64_t{0}, window.begin - first.whole,
+                  reference_flat_.begin - first.reference, candidate_flat_.begin - first.candidate});
+    const auto end =
+        std::min({overlap.size * along.stride.whole, window.end - first.whole,
+                  reference_flat_.end - first.reference, candidate_flat_.end - first.candidate});
+    if (begin < end) visit(moved_by(first, {1, 1, 1}, {begin, begin, begin, end - begin}));
+  }
+}
+
+Slot whole_slot(const Shape& shape) {
+  Slot slot{.flat = {0, element_count(shape)}};
+  for (const auto extent : shape) slot.region.push_back({{0, extent}});
+  return slot;
+}
 
 Box common_box(const Shape& reference, const Shape& candidate) {
   Box box;
@@ -118,10 +146,6 @@ Box common_box(const Shape& reference, const Shape& candidate) {
   return box;
 }
 
-void for_each_overlap(const Slot& reference, const Slot& candidate, const Shape& whole,
-                      const Box& box, bool probe,
-                      const std::function<void(const Overlap&)>& visit) {
-  Walk(reference, candidate, whole, visit).over(box, probe);
-}
+
 
 }  // namespace ttrace

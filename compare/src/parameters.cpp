@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
+
 
 #include "gradient_factor.h"
+#include "scan.h"
 
 namespace ttrace {
 namespace {
@@ -19,46 +20,7 @@ double relative(const Statistics& statistics) {
                                          : statistics.difference_norm / statistics.reference_norm;
 }
 
-template <typename Holds>
-bool all_values(Values values, std::int64_t count, Holds holds) {
-  std::vector<double> chunk;
-  for (std::int64_t at = 0; at < count; at += std::ssize(chunk)) {
-    chunk.resize(static_cast<std::size_t>(std::min<std::int64_t>(count - at, 1024)));
-    widen(values.at(at), chunk);
-    if (!std::ranges::all_of(chunk, holds)) return false;
-  }
-  return true;
-}
-
 }  // namespace
-
-bool is_constant(const Tensor& tensor) {
-  return std::ranges::all_of(tensor.shards, [](const Shard& shard) {
-    const auto bytes = static_cast<std::size_t>(shard.record->bytes());
-    const auto size = size_of(shard.values.dtype);
-    return bytes <= size ||
-           std::memcmp(shard.values.data, shard.values.data + size, bytes - size) == 0;
-  });
-}
-
-bool is_finite(const Tensor& tensor) {
-  return std::ranges::all_of(tensor.shards, [](const Shard& shard) {
-    const auto count = shard.record->missing.empty() ? shard.record->stored().size() : 0;
-    return all_values(shard.values, count, [](double value) { return std::isfinite(value); });
-  });
-}
-
-std::optional<DType> hidden_format(const Tensor& tensor) {
-  if (size_of(tensor.dtype()) < 4 || !is_floating(tensor.dtype())) return std::nullopt;
-  for (const DType format : {DType::bf16, DType::f16}) {
-    const auto fits = [&](const Shard& shard) {
-      return all_values(shard.values, shard.record->stored().size(),
-                        [&](double value) { return round_to(format, value) == value; });
-    };
-    if (std::ranges::all_of(tensor.shards, fits)) return format;
-  }
-  return std::nullopt;
-}
 
 std::optional<Fit> carried_over(const Catalog& before, const Catalog& now, TensorId id,
                                 const Guess& guess) {
@@ -141,8 +103,12 @@ std::optional<double> ParameterJudge::drift_allowed(const Outcome& outcome) cons
     if (update == nullptr) return std::nullopt;
     double squares = 0;
     for (const Shard& shard : update->shards) {
-      if (shard.record->missing.empty())
-        squares += difference(shard.values, shard.values, shard.record->stored().size()).rr;
+      if (!shard.record->missing.empty()) continue;
+      const Assembly alone{shard.record->shape,
+                           {{whole_slot(shard.record->shape).region, shard.record->range,
+                             {{.terms = {{shard}}}}}}};
+      squares += std::pow(
+          measure(Alignment::of(alone, alone), {.rows_are_dim0 = true}).front().statistics.reference_norm, 2);
     }
     return 2 * id.step * std::sqrt(squares);
   }
@@ -254,21 +220,23 @@ const Tensor* ParameterJudge::with_guides(const Tensor& update,
   for (std::size_t which = 0; which < guides.size(); ++which) {
     const Tensor* guide = guides.at(which);
     if (guide == nullptr || !guide->missing().empty()) continue;
+    std::multimap<int, const Shard*> by_rank;
+    for (const Shard& other : guide->shards) by_rank.emplace(other.rank, &other);
+    std::map<std::pair<std::uint64_t, Slice>, const Shard*> by_update;
     for (Shard& shard : copy.shards) {
-      const auto found = std::ranges::find_if(guide->shards, [&](const Shard& other) {
-        return other.rank == shard.rank && other.record->shape == shard.record->shape &&
-               other.record->stored() == shard.record->stored();
+      const auto [begin, end] = by_rank.equal_range(shard.rank);
+      const auto found = std::find_if(begin, end, [&](const auto& entry) {
+        const Entry& other = *entry.second->record;
+        return other.shape == shard.record->shape && other.range == shard.record->range;
       });
-      if (found != guide->shards.end()) shard.guides.at(which) = &*found;
+      if (found == end) continue;
+      shard.guides.at(which) = found->second;
+      by_update.try_emplace({shard.record->checksum, shard.record->range}, found->second);
     }
     // A replica may get its update from the one rank that keeps the state.
     for (Shard& shard : copy.shards) {
-      for (const Shard& other : copy.shards) {
-        if (shard.guides.at(which) != nullptr) break;
-        if (other.record->checksum == shard.record->checksum &&
-            other.record->stored() == shard.record->stored())
-          shard.guides.at(which) = other.guides.at(which);
-      }
+      if (shard.guides.at(which) == nullptr)
+        shard.guides.at(which) = by_update[{shard.record->checksum, shard.record->range}];
     }
   }
   return &copy;

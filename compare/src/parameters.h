@@ -34,11 +34,7 @@ class ParameterJudge {
   std::int64_t gradient_elements_ = 0;
 };
 
-/// A constant, such as a zero bias, fits any layout and so fixes none.
-[[nodiscard]] bool is_constant(const Tensor& tensor);
-[[nodiscard]] bool is_finite(const Tensor& tensor);
-/// The 16-bit format that holds all values of a wider tensor exactly, if one does.
-[[nodiscard]] std::optional<DType> hidden_format(const Tensor& tensor);
+
 
 /// How a run's weight, as used, differs from what its optimizer left after the step before.
 /// Nothing if that is not on record.

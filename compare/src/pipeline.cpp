@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 #include <set>
 
 namespace ttrace {
@@ -10,7 +11,7 @@ namespace {
 /// For each chunk, the first module with weights that it called.
 std::map<int, std::string> first_modules(const TraceFile& file) {
   std::set<std::string> owners;
-  for (const Record& record : file.records()) {
+  for (const Entry& record : file.records()) {
     if (record.id.role == Role::weight && !record.id.module.empty())
       owners.insert(record.id.module);
   }
@@ -55,8 +56,13 @@ Pipeline find_pipeline(std::span<const TraceFile> files) {
 
 std::vector<int> first_passes(const TraceFile& file) {
   const auto& calls = file.calls();
+  std::vector<int> rows(calls.size(), -1);
+  if (std::ranges::none_of(calls, &Call::recomputed)) {
+    std::iota(rows.begin(), rows.end(), 0);
+    return rows;
+  }
   std::vector<std::uint64_t> first_input(calls.size());
-  for (const Record& record : file.records()) {
+  for (const Entry& record : file.records()) {
     if (record.id.role != Role::input) continue;
     auto& known = first_input[static_cast<std::size_t>(record.call_row)];
     if (known == 0) known = record.checksum;
@@ -65,7 +71,6 @@ std::vector<int> first_passes(const TraceFile& file) {
   // A module that is called several times is recomputed in another order, so its input decides.
   std::map<std::tuple<std::string, int, int>, std::vector<std::size_t>> originals;
   std::vector<bool> claimed(calls.size());
-  std::vector<int> rows(calls.size(), -1);
   for (std::size_t row = 0; row < calls.size(); ++row) {
     auto& earlier = originals[{calls[row].module, calls[row].chunk, calls[row].microbatch}];
     if (!calls[row].recomputed) {

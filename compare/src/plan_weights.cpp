@@ -32,7 +32,7 @@ void plan_weights(const std::filesystem::path& reference, const Rules& rules,
     const auto size = static_cast<std::int64_t>(size_of(tensor->dtype()));
     std::vector<std::byte> whole(static_cast<std::size_t>(element_count(assembly->shape) * size));
     for (const Slot& slot : assembly->slots) {
-      const Values values = slot.versions.front().terms.front().shard.values;
+      const Values values = slot.versions.front().terms.front().shard.values();
       for_each_stretch(slot.region, assembly->shape, [&](auto to, auto from, auto count) {
         std::copy_n(values.at(from).data, count * size, whole.begin() + (to * size));
       });

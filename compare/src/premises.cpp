@@ -7,7 +7,7 @@
 
 #include "chance.h"
 #include "explain.h"
-#include "parameters.h"
+#include "scan.h"
 
 namespace ttrace {
 namespace {
@@ -26,7 +26,7 @@ std::optional<BrokenPremise> check_weights(const Step& step) {
     if (outcome.id().role != Role::weight || !outcome.fit) continue;
     const Statistics& s = outcome.fit->statistics();
     const bool failed = outcome.state == Outcome::State::failed;
-    if (failed && replicas_differ(outcome.question, *outcome.fit)) return std::nullopt;
+    if (failed && replicas_differ(outcome.question, step.aligned(outcome))) return std::nullopt;
     // Vectors often start constant, or nearly so, whatever the seed.
     if (outcome.tensor().shards.front().record->shape.size() < 2 || is_constant(outcome.tensor()))
       continue;

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "whole.h"
+
 namespace ttrace {
 namespace {
 
@@ -38,7 +40,8 @@ std::optional<Rows> read_rows(const std::vector<std::vector<Shard>>& groups,
     const auto width = static_cast<std::size_t>(element_count(assembly->shape) / counts[set]);
     if (set > 0 && width != rows.width) return std::nullopt;
     rows.width = width;
-    std::ranges::copy(materialize(*assembly), std::back_inserter(rows.values));
+    const Slice all{0, element_count(assembly->shape)};
+    std::ranges::copy(WholeReader(*assembly).read(all), std::back_inserter(rows.values));
   }
   return rows;
 }

@@ -58,12 +58,11 @@ void conclude(Outcome& outcome, bool planning) {
     among.replica_limit = 1;
     if (const auto fit = among_replicas(among, *outcome.fit))
       outcome.replica_gap = fit->statistics().error;
-    outcome.fit->alignment = {};
-    outcome.fit->copies.resize(1);
-    outcome.fit->copies.front().by_rank.clear();
+    outcome.fit->copies = {{outcome.fit->statistics()}};
   } else {
     outcome.state = State::failed;
   }
+  if (outcome.fit) outcome.fit->alignment = {};
 }
 
 /// Parameters' gradients carry no free factor, so if all of them match, a factor on some of the
@@ -110,6 +109,7 @@ void hold_replicas_together(Step& step) {
       continue;
     outcome.question.replica_limit = own;
     outcome.fit = step.aligner.test(outcome.question, outcome.fit.value().hypothesis);
+    outcome.fit.value().alignment = {};
     outcome.state = State::failed;
   }
 }

@@ -20,7 +20,7 @@ struct Outcome {
   Phase phase = Phase::setup;
   State state = State::missing;
   std::string reason;      ///< Why it was not compared.
-  std::optional<Fit> fit;  ///< Only a failed one keeps its alignment.
+  std::optional<Fit> fit;  ///< Without its alignment, which is large; see `Step::aligned`.
   double replica_gap = 0;  ///< The error among the candidate's replicas, if each matched.
 
   [[nodiscard]] const Tensor& tensor() const { return *question.reference; }
@@ -75,6 +75,13 @@ struct Step {
   [[nodiscard]] const Outcome* find(const TensorId& id) const {
     const auto found = by_id.find(id);
     return found == by_id.end() ? nullptr : found->second;
+  }
+
+  /// The outcome's fit, with its alignment made anew.
+  [[nodiscard]] Fit aligned(const Outcome& outcome) const {
+    Fit fit = outcome.fit.value();
+    fit.alignment = aligner.align(outcome.question, fit.hypothesis).value();
+    return fit;
   }
 
   /// The statistics of another role of the same parameter, if it was compared.

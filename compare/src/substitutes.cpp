@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "crew.h"
 #include "step.h"
 #include "ttrace/compare.h"
 #include "ttrace/trace.h"
@@ -24,13 +25,13 @@ std::vector<double> reshard(const Alignment& alignment, std::size_t part, const 
                             double scale) {
   const Term& term = slot.versions.front().terms.front();
   std::vector<double> values(static_cast<std::size_t>(slot.flat.size()));
-  widen(term.shard.values, values);
+  widen(term.shard.values(), values);
   for (const auto& link : alignment.links) {
     if (link.candidate != part) continue;
     const Assembly& reference = alignment.reference[link.reference];
     for (const Slot& source : reference.slots) {
       for (const Box& box : link.boxes) {
-        for_each_overlap(source, slot, reference.shape, box, false, [&](const Overlap& o) {
+        for_each_overlap(source, slot, reference.shape, box, [&](const Overlap& o) {
           source.versions.front().read(
               o.reference, 1 / (scale * term.weight),
               std::span(values).subspan(static_cast<std::size_t>(o.candidate),
@@ -78,12 +79,12 @@ class Planner {
   void add(const Tensor& tensor, const Shard& shard, std::span<const double> values) {
     const auto bytes = narrow(values, shard.record->dtype);
     FileWriter& writer = *writers_.at(static_cast<std::size_t>(shard.rank));
-    writer.add(*shard.record, bytes.data());
+    writer.add(shard.record->record(), bytes.data());
     for (const Shard& again : tensor.recomputed) {
       const bool same = again.rank == shard.rank && again.microbatch == shard.microbatch &&
                         again.record->shape == shard.record->shape &&
                         again.record->dtype == shard.record->dtype;
-      if (same) writer.add(*again.record, bytes.data());
+      if (same) writer.add(again.record->record(), bytes.data());
     }
   }
 
@@ -103,6 +104,7 @@ void plan_substitutes(const fs::path& reference, const fs::path& earlier, const 
       .isolation = theirs.run() && theirs.run()->substitution == Substitution::activations,
       .planning = true};
   fs::create_directories(folder);
+  const Crew crew(0);
   std::unique_ptr<Step> previous;
   for (const int number : theirs.steps()) {
     if (std::ranges::count(ours.steps(), number) == 0) continue;

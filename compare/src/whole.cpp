@@ -5,6 +5,9 @@
 namespace ttrace {
 namespace {
 
+/// A tensor of at most this many elements, such as token ids, is read whole and kept.
+constexpr std::int64_t kReadAtOnce = 1 << 20;
+
 bool is_stored_as(const Piece& piece, DType dtype) {
   const Term& first = piece.terms.front();
   return piece.terms.size() == 1 && first.weight == 1 && first.shard.record->dtype == dtype;
@@ -36,6 +39,30 @@ void copy_overlap(const Piece& piece, const Overlap& overlap, WholeTensor& whole
 
 }  // namespace
 
+WholeReader::WholeReader(Assembly assembly) : assembly_(std::move(assembly)) {
+  const Slot whole = whole_slot(shape());
+  const Box box = common_box(shape(), shape());
+  for (const Slot& slot : assembly_.slots) walks_.emplace_back(whole, slot, shape(), box);
+}
+
+std::span<const double> WholeReader::read(Slice range) {
+  if (range.begin < loaded_.begin || range.end > loaded_.end) {
+    const auto count = element_count(shape());
+    loaded_ = count <= kReadAtOnce ? Slice{0, count} : range;
+    values_.resize(static_cast<std::size_t>(loaded_.size()));
+    for (std::size_t s = 0; s < walks_.size(); ++s) {
+      walks_[s].visit(loaded_, [&](const Overlap& o) {
+        assembly_.slots[s].versions.front().read(
+            o.candidate, 1,
+            std::span(values_).subspan(static_cast<std::size_t>(o.whole - loaded_.begin),
+                                       static_cast<std::size_t>(o.size)));
+      });
+    }
+  }
+  return std::span(values_).subspan(static_cast<std::size_t>(range.begin - loaded_.begin),
+                                    static_cast<std::size_t>(range.size()));
+}
+
 WholeTensor build_whole(const Alignment& alignment, std::size_t part, std::size_t copy,
                         DType dtype) {
   const Assembly& frame = alignment.reference.at(part);
@@ -47,7 +74,7 @@ WholeTensor build_whole(const Alignment& alignment, std::size_t part, std::size_
       const auto put = [&](const Overlap& o) { copy_overlap(source.version(copy), o, whole); };
       for (const Slot& place : frame.slots) {
         for (const Box& box : link.boxes)
-          for_each_overlap(place, source, frame.shape, box, false, put);
+          for_each_overlap(place, source, frame.shape, box, put);
       }
     }
   }

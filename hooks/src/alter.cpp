@@ -86,7 +86,7 @@ at::Tensor Alterations::jittered(const Call& call, const TensorId& id, const at:
 
 at::Tensor Alterations::substitute(const Call& call, const TensorId& id,
                                    const at::Tensor& like) const {
-  const Record* record = substitutes_ ? substitutes_->find(call, id) : nullptr;
+  const Entry* record = substitutes_ ? substitutes_->find(call, id) : nullptr;
   if (record == nullptr || !like.defined() || !is_plain(like) || like.numel() == 0 ||
       like.sizes() != record->shape) {
     return {};

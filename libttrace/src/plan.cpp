@@ -103,7 +103,7 @@ std::optional<Plan::Part> Plan::weight(std::string name, Layout layout, const Sh
     }
   }
   if (!rows_.contains(name)) return std::nullopt;
-  const Record& record = file_.records()[rows_.at(name)];
+  const Entry& record = file_.records()[rows_.at(name)];
   if (const auto rule = file_.header().fact("layout:" + name); !rule.empty()) {
     layout = place_rule(parse_split(rule), record.shape, shape, {"", rank, world_size});
   }
@@ -133,7 +133,7 @@ std::optional<Plan::Part> Plan::weight(std::string name, Layout layout, const Sh
 Substitutes::Substitutes(const std::filesystem::path& path) : file_(path) {
   file_.verify();
   for (std::size_t row = 0; row < file_.records().size(); ++row) {
-    const Record& record = file_.records()[row];
+    const Entry& record = file_.records()[row];
     const Call& call = file_.calls().at(static_cast<std::size_t>(record.call_row));
     rows_[{record.id, call.chunk, call.microbatch}] = row;
   }
@@ -145,7 +145,7 @@ std::optional<Substitutes> Substitutes::open(const std::filesystem::path& folder
   return std::filesystem::exists(path) ? std::optional(Substitutes(path)) : std::nullopt;
 }
 
-const Record* Substitutes::find(const Call& call, const TensorId& id) const {
+const Entry* Substitutes::find(const Call& call, const TensorId& id) const {
   const auto found = rows_.find({id, call.chunk, call.microbatch});
   return found == rows_.end() ? nullptr : &file_.records()[found->second];
 }

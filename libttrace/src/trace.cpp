@@ -104,7 +104,8 @@ std::vector<TraceFile> Trace::open(int step) const {
   const Listing& listing = steps_.at(step);
   std::vector<TraceFile> files;
   files.reserve(listing.finished.size());
-  for (const int rank : listing.finished) files.emplace_back(step_path(folder_, step, rank));
+  const auto pool = std::make_shared<EntryPool>();
+  for (const int rank : listing.finished) files.emplace_back(step_path(folder_, step, rank), pool);
 
   // Without run.json, the first finished file says which run this is.
   const auto first = std::ranges::find_if(
@@ -112,6 +113,8 @@ std::vector<TraceFile> Trace::open(int step) const {
   std::string id;
   if (run_) {
     id = run_->id;
+  } else if (first != steps_.end() && first->first == step) {
+    id = files.front().header().run_id;
   } else if (first != steps_.end()) {
     id =
         TraceFile(step_path(folder_, first->first, first->second.finished.front())).header().run_id;

@@ -1,13 +1,10 @@
-#include <fcntl.h>
+#include "ttrace/trace_file.h"
+
 #include <fmt/format.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <array>
-#include <cerrno>
+#include <atomic>
 #include <charconv>
-#include <set>
-#include <system_error>
 
 #include "hdf5_handle.h"
 #include "table.h"
@@ -128,61 +125,104 @@ Record read_record(const Table& table, std::size_t row, int step, const std::vec
   return record;
 }
 
-std::shared_ptr<const std::byte> map_file(const fs::path& path, std::size_t size) {
-  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  void* address =
-      descriptor < 0 ? MAP_FAILED : ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
-  const int error = errno;
-  if (descriptor >= 0) ::close(descriptor);
-  if (address == MAP_FAILED) throw std::system_error(error, std::generic_category(), "cannot map");
-  return {static_cast<const std::byte*>(address),
-          [address, size](const std::byte*) { ::munmap(address, size); }};
+/// Records with the same values share their blocks. Returns how many blocks there are.
+std::int64_t number_blocks(std::vector<Entry>& records, std::int64_t file_size) {
+  std::map<std::pair<std::int64_t, std::int64_t>, std::int64_t> known;
+  std::int64_t blocks = 0;
+  std::int64_t bytes = 0;
+  for (Entry& record : records) {
+    const auto [entry, added] = known.try_emplace({record.offset, record.bytes()}, blocks);
+    record.first_block = entry->second;
+    if (!added) continue;
+    blocks += block_count(record);
+    bytes += record.bytes();
+    if (bytes > file_size) throw Failure("its tensors overlap");
+  }
+  return blocks;
 }
 
 }  // namespace
 
-TraceFile::TraceFile(fs::path path) : path_(std::move(path)) {
+TraceFile::TraceFile(Header header, std::vector<Call> calls, std::span<const Record> records,
+                     std::shared_ptr<EntryPool> pool)
+    : state_(std::make_shared<State>()) {
+  state_->pool = std::move(pool);
+  state_->header = std::move(header);
+  state_->calls = &state_->pool->add(std::move(calls));
+  state_->records.reserve(records.size());
+  for (const Record& record : records) state_->records.push_back(state_->pool->add(record));
+}
+
+TraceFile::TraceFile(fs::path path, std::shared_ptr<EntryPool> pool)
+    : state_(std::make_shared<State>()) {
+  State& state = *state_;
+  state.path = std::move(path);
+  state.pool = std::move(pool);
   std::uint64_t format = 0;
   try {
     const auto lock = hdf5::lock();
-    const auto size = fs::file_size(path_);
-    const hdf5::Handle file(H5Fopen(path_.c_str(), H5F_ACC_RDONLY, hdf5::file_access()));
+    const auto size = fs::file_size(state.path);
+    const hdf5::Handle file(H5Fopen(state.path.c_str(), H5F_ACC_RDONLY, hdf5::file_access()));
     format = hdf5::read_attribute(file, "ttrace_format");
     if (format == kTraceFormat) {
       const Table facts(file, "facts", size);
       const Table axes(file, "axes", size);
       const Table calls(file, "calls", size);
       const Table index(file, "index", size);
-      header_ = read_header(file, facts, axes);
-      for (std::size_t row = 0; row < calls.rows(); ++row) calls_.push_back(read_call(calls, row));
+      state.header = read_header(file, facts, axes);
+      std::vector<Call> made;
+      made.reserve(calls.rows());
+      for (std::size_t row = 0; row < calls.rows(); ++row) made.push_back(read_call(calls, row));
+      state.calls = &state.pool->add(std::move(made));
+      const auto end = static_cast<std::int64_t>(size);
+      state.records.reserve(index.rows());
       for (std::size_t row = 0; row < index.rows(); ++row) {
-        records_.push_back(
-            read_record(index, row, header_.step, calls_, static_cast<std::int64_t>(size)));
+        state.records.push_back(
+            state.pool->add(read_record(index, row, state.header.step, *state.calls, end)));
       }
+      state.hashes.assign(static_cast<std::size_t>(number_blocks(state.records, end)), kUnhashed);
       const std::array digests = {facts.digest(), axes.digest(), calls.digest(), index.digest()};
-      digest_ = checksum(std::as_bytes(std::span(digests)));
-      mapping_ = map_file(path_, size);
+      state.digest = checksum(std::as_bytes(std::span(digests)));
+      state.mapping.emplace(state.path, size);
       return;
     }
   } catch (const Error& error) {
-    throw damaged(path_, error.problem().summary);
+    throw damaged(state.path, error.problem().summary);
   } catch (const std::runtime_error& failure) {
-    throw damaged(path_, failure.what());
+    throw damaged(state.path, failure.what());
   }
-  throw Error(fmt::format("{} is from another version of ttrace", path_.string()),
+  throw Error(fmt::format("{} is from another version of ttrace", state.path.string()),
               {fmt::format("it has format {}, and this version reads {}", format, kTraceFormat)},
               "upgrade ttrace");
 }
 
+void TraceFile::hash_blocks(const Entry& record, Slice bytes) const {
+  for (auto block = (bytes.begin + kChecksumBlock - 1) / kChecksumBlock;
+       block * kChecksumBlock < bytes.end; ++block) {
+    const std::atomic_ref hash(state_->hashes[static_cast<std::size_t>(record.first_block + block)]);
+    if (hash.load(std::memory_order_relaxed) != kUnhashed) continue;
+    const auto begin = block * kChecksumBlock;
+    const auto size = static_cast<std::size_t>(std::min(kChecksumBlock, record.bytes() - begin));
+    hash.store(static_cast<std::int64_t>(block_checksum({values(record).data + begin, size}, block)),
+               std::memory_order_relaxed);
+  }
+}
+
 void TraceFile::verify() const {
-  std::set<std::tuple<std::int64_t, std::int64_t, std::uint64_t>> verified;
-  for (const Record& record : records_) {
-    if (!record.missing.empty()) continue;
-    if (!verified.emplace(record.offset, record.bytes(), record.checksum).second) continue;
-    const std::span bytes(values(record).data, static_cast<std::size_t>(record.bytes()));
-    if (values_checksum(bytes) != record.checksum) {
-      throw damaged(path_, fmt::format("{} fails its checksum", to_string(record.id)));
+  for (const Entry& record : records()) {
+    if (!record.missing.empty() || !has_values()) continue;
+    std::uint64_t sum = record.bytes() == 0 ? values_checksum({}) : 0;
+    for (std::int64_t block = 0; block < block_count(record); ++block) {
+      const auto& hash = state_->hashes[static_cast<std::size_t>(record.first_block + block)];
+      if (hash == kUnhashed) {
+        const auto begin = block * kChecksumBlock;
+        expect_reading(std::min(kChecksumBlock, record.bytes() - begin));
+        hash_blocks(record, {begin, begin + 1});
+      }
+      sum += static_cast<std::uint64_t>(hash);
     }
+    if (sum != record.checksum)
+      throw damaged(path(), fmt::format("{} fails its checksum", to_string(record.id)));
   }
 }
 

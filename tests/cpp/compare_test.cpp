@@ -5,53 +5,13 @@
 #include <algorithm>
 #include <numeric>
 
-#include "number_oracle.h"
 #include "scratch_folder.h"
-#include "sharding_oracle.h"
-#include "ttrace/trace.h"
+#include "small_traces.h"
 
 namespace ttrace::test {
 namespace {
 
 constexpr int kTraceCases = 25;
-
-struct Recorded {
-  Record record;
-  std::vector<double> numbers;
-};
-
-/// What each rank recorded of a model that calls one module, "layer", in each microbatch.
-using Ranks = std::vector<std::vector<Recorded>>;
-
-Recorded of_model(Role role, const Dense& tensor, int microbatch = 0) {
-  return {{.id = {.role = role}, .call_row = 2 * microbatch, .shape = tensor.shape},
-          tensor.numbers};
-}
-
-Recorded of_layer(Role role, const Dense& tensor, int microbatch = 0) {
-  const bool of_call = is_activation(role);
-  return {{.id = {.module = "layer", .role = role, .path = of_call ? "" : "weight"},
-           .call_row = of_call ? (2 * microbatch) + 1 : -1,
-           .shape = tensor.shape},
-          tensor.numbers};
-}
-
-void write_trace(const std::filesystem::path& folder, const Ranks& ranks) {
-  const int world_size = static_cast<int>(ranks.size());
-  for (int rank = 0; rank < world_size; ++rank) {
-    FileWriter writer(step_path(folder, 0, rank));
-    std::vector<Call> calls;
-    for (const auto& [record, numbers] : ranks[rank]) {
-      writer.add(record, encode(record.dtype, numbers).bytes.data());
-      for (int row = static_cast<int>(calls.size()); row <= record.call_row; row += 2) {
-        const std::int64_t clock = 2LL * row;
-        calls.push_back({"", "Model", 0, row / 2, 0, -1, false, clock, clock + 3});
-        calls.push_back({"layer", "Layer", 0, row / 2, 0, row, false, clock + 1, clock + 2});
-      }
-    }
-    writer.commit({"run", 0, rank, world_size}, calls);
-  }
-}
 
 Report compare_runs(const Ranks& reference, const Ranks& candidate) {
   const ScratchFolder ours;
@@ -59,16 +19,6 @@ Report compare_runs(const Ranks& reference, const Ranks& candidate) {
   write_trace(ours.path(), reference);
   write_trace(theirs.path(), candidate);
   return compare(ours.path(), theirs.path());
-}
-
-std::string summary_of(const Report& report) {
-  std::string text(to_string(report.verdict));
-  if (report.problem) text += "\n" + to_string(*report.problem);
-  for (const Comparison& c : report.compared) {
-    text += "\n" + to_string(c.id) + (c.matches ? " matches as " : " differs as ") + c.layout;
-  }
-  for (const Skip& skip : report.skipped) text += "\n" + to_string(skip.id) + ": " + skip.reason;
-  return text;
 }
 
 /// The runs must match in every tensor, and no longer once any one element of `role` has changed.
@@ -95,24 +45,6 @@ void expect_match_until_changed(Random& random, const Ranks& reference, Ranks ca
   EXPECT_TRUE(wrong.verdict == Verdict::diverged && seen)
       << "after a change to " << to_string(role) << " in shard "
       << std::ranges::find(shards, changed) - shards.begin() << ": " << summary_of(wrong);
-}
-
-/// A run in which the layer's tensors of the given roles are sharded alike, and all else is whole.
-Ranks sharded_run(int seed, const Sharding& sharding, const std::vector<Role>& roles,
-                  bool declared) {
-  Random random(seed + 1000);
-  const Dense input = random_dense(random, {2, 5});
-  const Dense output = random_dense(random, {2, 7});
-  Ranks ranks;
-  for (const Role role : roles) {
-    const auto shards = shard(random_dense(random, sharding.whole), sharding.mesh);
-    ranks.resize(shards.size(), {of_model(Role::input, input), of_model(Role::output, output)});
-    for (std::size_t rank = 0; rank < shards.size(); ++rank) {
-      ranks[rank].push_back(of_layer(role, shards[rank].tensor));
-      if (declared) ranks[rank].back().record.layout = shards[rank].layout;
-    }
-  }
-  return ranks;
 }
 
 void check_random_shardings(const Repertoire& repertoire, const std::vector<Role>& roles) {

@@ -10,6 +10,7 @@
 #include "ttrace/background_writer.h"
 #include "ttrace/memory_sink.h"
 #include "ttrace/store.h"
+#include "ttrace/trace_file.h"
 
 namespace ttrace::test {
 namespace {

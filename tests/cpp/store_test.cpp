@@ -9,6 +9,7 @@
 #include "number_oracle.h"
 #include "scratch_folder.h"
 #include "ttrace/run.h"
+#include "ttrace/trace_file.h"
 
 namespace ttrace::test {
 namespace {
@@ -72,9 +73,9 @@ struct Specimen {
     if (!std::ranges::equal(file.calls(), calls, {}, of_call, of_call)) return differs << "a call";
     if (file.records().size() != records.size()) return differs << "its number of tensors";
     for (std::size_t i = 0; i < records.size(); ++i) {
-      const Record& record = file.records()[i];
+      const Entry& record = file.records()[i];
       const std::byte* first = file.values(record).data;
-      if (of_record(record) != of_record(records[i]) ||
+      if (of_record(record.record()) != of_record(records[i]) ||
           std::vector(first, first + record.bytes()) != values[i]) {
         return differs << to_string(records[i].id);
       }
@@ -123,7 +124,7 @@ TEST_F(Store, KeepsEqualTensorsOnceUnlessTheirFormatsDiffer) {
   const TraceFile file(path);
   EXPECT_TRUE(specimen.is_in(file));
   std::vector<std::int64_t> datasets;
-  for (const Record& record : file.records()) datasets.push_back(record.dataset);
+  for (const Entry& record : file.records()) datasets.push_back(record.dataset);
   EXPECT_EQ(datasets, (std::vector<std::int64_t>{0, 0, 1, 0}));
   EXPECT_LT(fs::file_size(path), 250000U);
 }
@@ -206,7 +207,7 @@ TEST_F(Store, NeverReadsOtherContentFromAFileWithAFlippedBit) {
 
 TEST_F(Store, NamesTheTensorThatFailsItsChecksum) {
   specimen.write(path);
-  const Record record = TraceFile(path).records()[4];
+  const Record record = TraceFile(path).records()[4].record();
   std::string bytes = read_text(path);
   bytes[record.offset + record.bytes() - 1] ^= 1;
   write_text(path, bytes);

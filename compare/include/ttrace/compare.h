@@ -6,6 +6,7 @@
 #include "ttrace/report.h"
 #include "ttrace/rules.h"
 #include "ttrace/run.h"
+#include "ttrace/team.h"
 
 namespace ttrace {
 
@@ -15,6 +16,9 @@ struct CompareOptions {
   double false_alarm_rate = kDefaultFalseAlarmRate;
   /// Another trace of the reference's command that has the blamed modules' ops, if it has not.
   std::optional<std::filesystem::path> reference_ops;
+  int threads = 0;  ///< 0 for as many as there are cores, up to 16.
+  /// The processes that share the work. All get the report, but only the first its heat maps.
+  Team* team = nullptr;
 };
 
 /// Checks a candidate's trace against a reference's. Bad input gives the verdict `incomparable`.

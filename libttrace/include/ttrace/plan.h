@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ttrace/store.h"
+#include "ttrace/trace_file.h"
 
 namespace ttrace {
 
@@ -64,8 +65,8 @@ class Substitutes {
   [[nodiscard]] static std::optional<Substitutes> open(const std::filesystem::path& folder,
                                                        int step, int rank);
 
-  [[nodiscard]] const Record* find(const Call& call, const TensorId& id) const;
-  [[nodiscard]] Values values(const Record& record) const { return file_.values(record); }
+  [[nodiscard]] const Entry* find(const Call& call, const TensorId& id) const;
+  [[nodiscard]] Values values(const Entry& record) const { return file_.values(record); }
 
  private:
   explicit Substitutes(const std::filesystem::path& path);

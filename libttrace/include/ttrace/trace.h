@@ -9,6 +9,7 @@
 
 #include "ttrace/run.h"
 #include "ttrace/store.h"
+#include "ttrace/trace_file.h"
 
 namespace ttrace {
 

@@ -1,0 +1,48 @@
+#include "ttrace/agree.h"
+
+#include <fmt/format.h>
+
+#include "parcel.h"
+
+namespace ttrace {
+namespace {
+
+class NoTeam final : public Team {
+ public:
+  [[nodiscard]] int rank() const override { return 0; }
+  [[nodiscard]] int size() const override { return 1; }
+  void add(std::span<double> /*values*/) override {}
+  void keep_largest(std::span<std::int64_t> /*values*/) override {}
+  void broadcast(std::span<std::byte> /*bytes*/, int /*root*/) override {}
+};
+
+}  // namespace
+
+Team& no_team() {
+  static NoTeam team;
+  return team;
+}
+
+void agree(Team& team, const std::function<void()>& work) {
+  if (team.size() == 1) return work();
+  std::optional<Problem> own;
+  try {
+    work();
+  } catch (const Error& error) {
+    own = error.problem();
+  } catch (const std::exception& error) {
+    own = Problem{.summary = error.what()};
+  }
+  // The first rank that failed, counted from the end, and whether any did not.
+  std::int64_t votes[] = {own ? team.size() - team.rank() : 0, own ? 0 : 1};
+  team.keep_largest(votes);
+  if (votes[0] == 0) return;
+  const int first = team.size() - static_cast<int>(votes[0]);
+  Problem problem = own.value_or(Problem{});
+  Parcel::broadcast(team, first, problem);
+  if (votes[1] > 0)
+    problem.evidence.push_back(fmt::format("rank {} met this, but not every rank did", first));
+  throw Error(std::move(problem));
+}
+
+}  // namespace ttrace

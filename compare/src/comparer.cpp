@@ -1,0 +1,172 @@
+#include "comparer.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "absences.h"
+#include "blame.h"
+#include "chance.h"
+#include "crew.h"
+#include "heat_map.h"
+#include "operations.h"
+#include "premises.h"
+#include "scan.h"
+#include "verdict.h"
+
+namespace ttrace {
+namespace {
+
+std::vector<int> chosen_steps(const Trace& reference, const std::optional<Steps>& wanted) {
+  auto steps = reference.steps();
+  std::erase_if(steps, [&](int step) { return wanted && !wanted->contains(step); });
+  if (steps.empty()) {
+    throw Error("the reference has none of the chosen steps",
+                {fmt::format("it has step {}", fmt::join(reference.steps(), ", "))},
+                "choose among those with --steps");
+  }
+  const int first = std::max(reference.run() ? reference.run()->steps.begin : steps.front(),
+                             wanted ? wanted->begin : 0);
+  if (steps.front() != first || steps.back() - first + 1 != std::ssize(steps)) {
+    throw Error(fmt::format("{} is incomplete: a step is missing", reference.folder().string()),
+                {fmt::format("it should begin with step {} and have no gap, but has step {}", first,
+                             fmt::join(steps, ", "))},
+                "copy the trace again, or record it anew");
+  }
+  return steps;
+}
+
+}  // namespace
+
+void expect_same(const std::string& seen, const std::string& what) {
+  const auto hash = static_cast<std::int64_t>(checksum(std::as_bytes(std::span(seen))));
+  std::int64_t extremes[] = {hash, ~hash};
+  Crew::current().team().keep_largest(extremes);
+  if (extremes[0] == ~extremes[1]) return;
+  throw Error(fmt::format("the ranks do not all see the same {}", what), {},
+              "give all ranks the same options, and folders that are shared between their nodes");
+}
+
+
+std::vector<TraceFile> open_together(const Trace& trace, int step) {
+  std::vector<TraceFile> files;
+  agree(Crew::current().team(), [&] { files = trace.open(step); });
+  std::string digests;
+  for (const TraceFile& file : files) digests += std::to_string(file.digest());
+  expect_same(digests, fmt::format("step {} in {}", step, trace.folder().string()));
+  return files;
+}
+
+Comparer::Comparer(const std::filesystem::path& reference, const CompareOptions& options)
+    : reference_(reference), options_(options), steps_(chosen_steps(reference_, options.steps)) {}
+
+void Comparer::begin(const std::optional<Run>& run) {
+  report_.isolated = run && run->substitution == Substitution::activations;
+  agree(Crew::current().team(), [&] {
+    const auto tensors = std::ssize(Catalog(reference_.open(steps_.front())).tensors());
+    setting_.emplace(Setting{
+        .rules = options_.rules,
+        .margins = Margins(options_.false_alarm_rate, tensors * std::ssize(steps_)),
+        .plain = Calibration::load(reference_.folder()),
+        .isolated = report_.isolated
+                        ? Calibration::load(reference_.folder(), Calibration::Mode::isolated)
+                        : std::nullopt,
+        .isolation = report_.isolated});
+  });
+  expect_same(fmt::format("{} {} {} {}", fmt::join(steps_, " "), options_.false_alarm_rate,
+                          setting_->plain.has_value(), report_.isolated),
+              "steps, calibration and false-alarm rate");
+  if (run && !run->weights_from.empty()) {
+    add_note(report_,
+             "the candidate loaded the reference's starting weights, so its initialization was not "
+             "checked");
+  }
+}
+
+void Comparer::add(std::vector<TraceFile> candidate) {
+  auto reference = open_together(reference_, candidate.front().header().step);
+  auto step = std::make_unique<Step>(std::move(reference), std::move(candidate), setting_.value());
+  judge(*step);
+  add_outcomes(*step, step->reference.step() == steps_.front(), report_);
+  previous_ = std::move(step);
+}
+
+void Comparer::judge(Step& step) {
+  const bool settled = !report_.findings.empty() || !report_.waived.empty() || report_.problem;
+  // The values are hashed as they are compared, so no conclusion may come before this.
+  judge_step(step, previous_.get(), settled);
+  verify_values(step.reference.files());
+  verify_values(step.candidate.files());
+
+  const bool first = step.reference.step() == steps_.front();
+  const auto broken = settled ? std::nullopt : check_premises(step, first);
+  const auto ties = settled || broken ? std::nullopt : set_aside_ties(step);
+  excuse_absences(step);
+  if (broken) {
+    report_.problem = broken->problem;
+    report_.remedy = broken->remedy;
+  } else if (!settled) {
+    add_blame(step);
+  }
+  if (!ties) return;
+  report_.problem = ties;
+  report_.remedy = Remedy::replay_choices;
+  if (!report_.findings.empty())
+    add_note(report_, "routing differed at ties, which may hide smaller and earlier faults");
+}
+
+void Comparer::add_blame(Step& step) {
+  Blame found = blame(step, previous_.get());
+  report_.findings = std::move(found.findings);
+  report_.waived = std::move(found.waived);
+  if (found.leaked) report_.remedy = Remedy::isolate_again;
+  if (report_.findings.empty()) return;
+  const auto ops = options_.reference_ops
+                       ? open_together(Trace(*options_.reference_ops), step.reference.step())
+                       : step.reference.files();
+  if (options_.reference_ops) verify_values(ops);
+  locate_operations(step, ops, report_.findings);
+  // One process reads the whole tensor for a map, and only the first member renders a page.
+  if (const Crew& crew = Crew::current(); crew.held() == nullptr && crew.team().rank() == 0)
+    add_heat_maps(step, report_.findings);
+}
+
+void Comparer::skip(int number, Problem why) {
+  previous_.reset();
+  const Catalog catalog(open_together(reference_, number));
+  for (const Tensor* tensor : catalog.tensors())
+    report_.skipped.push_back({tensor->id, "the candidate lacks this step"});
+  if (!report_.problem) report_.problem = std::move(why);
+}
+
+/// A reference that was asked for more steps may have crashed, with its status lost in a pipe.
+void Comparer::end(int theirs) {
+  const int ours = steps_.back();
+  if (options_.steps && options_.steps->end <= ours + 1) return;
+  const bool asked =
+      options_.steps || (reference_.run() && reference_.run()->steps.end > ours + 1);
+  if (asked && theirs > ours && !report_.problem) {
+    report_.problem = {
+        fmt::format("the reference ends after step {}, and the candidate goes on", ours),
+        {fmt::format("{} should hold step {} too", reference_.folder().string(), ours + 1)},
+        "see whether its job failed, or choose the steps with --steps"};
+  } else if (theirs > ours) {
+    add_note(report_, fmt::format(
+        "the candidate's steps after step {} were not compared: the reference has none", ours));
+  } else if (options_.steps) {
+    add_note(report_, fmt::format("the traces end after step {}, before the last of the chosen steps", ours));
+  }
+}
+
+Report Comparer::report() const& {
+  Report copy = report_;
+  draw_verdict(copy, options_.rules);
+  return copy;
+}
+
+Report Comparer::report() && {
+  draw_verdict(report_, options_.rules);
+  return std::move(report_);
+}
+
+}  // namespace ttrace

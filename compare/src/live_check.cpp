@@ -1,0 +1,60 @@
+#include "ttrace/live_check.h"
+
+#include <fmt/format.h>
+
+#include "comparer.h"
+#include "crew.h"
+#include "verdict.h"
+
+namespace ttrace {
+
+struct LiveCheck::State {
+  State(const std::filesystem::path& reference, CompareOptions given)
+      : options(std::move(given)), comparer(reference, options), next(comparer.steps().front()) {}
+
+  void add(HeldStep step, Team& team) {
+    agree(team, [&] {
+      if (step.header.step == next && step.header.rank == team.rank()) return;
+      throw Error(fmt::format("the live check was to get step {} of rank {}", next, team.rank()),
+                  {fmt::format("it got step {} of rank {}", step.header.step, step.header.rank)},
+                  "enter one block for each step, on every rank");
+    });
+    // The job's other ranks have the other cores.
+    const Crew crew(std::max(options.threads, 1), team, &held);
+    if (next == comparer.steps().front()) comparer.begin(std::nullopt);
+    comparer.add(held.add_step(std::move(step), team));
+    ++next;
+  }
+
+  CompareOptions options;
+  Comparer comparer;
+  HeldValues held;
+  int next;
+  std::optional<Problem> failure;
+};
+
+LiveCheck::LiveCheck(const std::filesystem::path& reference, CompareOptions options)
+    : state_(std::make_unique<State>(reference, std::move(options))) {}
+
+LiveCheck::~LiveCheck() = default;
+
+Steps LiveCheck::steps() const {
+  return {state_->comparer.steps().front(), state_->comparer.steps().back() + 1};
+}
+
+Report LiveCheck::add(HeldStep step, Team& team) {
+  try {
+    if (!state_->failure) state_->add(std::move(step), team);
+  } catch (const Error& error) {
+    state_->failure = error.problem();
+  }
+  if (state_->failure) return {.problem = state_->failure};
+  Report report = state_->comparer.report();
+  if (report.verdict == Verdict::match && state_->next < steps().end) {
+    add_note(report, fmt::format("this is only up to step {}: the reference goes on to step {}",
+                                 state_->next - 1, steps().end - 1));
+  }
+  return report;
+}
+
+}  // namespace ttrace

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+
+#include "ttrace/record.h"
+
+namespace ttrace {
+
+/// A `Record` as a reader keeps it. A step can have millions, so what many of them have in common
+/// lies in an `EntryPool`.
+struct Entry {
+  const TensorId& id;
+  const Shape& shape;
+  const Layout& layout;
+  const Slice& range;  ///< The part of the flattened shard that is stored.
+  const std::string& missing;
+  const std::optional<double>& scale;
+  const std::optional<double>& replaced;
+  std::int64_t offset = 0;
+  std::uint64_t checksum = 0;
+  std::int64_t first_block = 0;  ///< Where its values' hashes begin among those of its file.
+  int dataset = -1;
+  int call_row = -1;
+  DType dtype = DType::f32;
+  bool flat = false;  ///< Whether `range` is not all of the shard.
+
+  [[nodiscard]] Slice stored() const { return range; }
+  [[nodiscard]] std::int64_t bytes() const {
+    return missing.empty() ? range.size() * static_cast<std::int64_t>(size_of(dtype)) : 0;
+  }
+  [[nodiscard]] Record record() const;
+};
+
+/// Keeps one copy of each id, shape, layout and list of calls for the files of a step. For one
+/// thread at a time; what it has handed out may be read from any.
+class EntryPool {
+ public:
+  EntryPool();
+  EntryPool(const EntryPool&) = delete;
+  EntryPool& operator=(const EntryPool&) = delete;
+  ~EntryPool();
+
+  [[nodiscard]] Entry add(const Record& record);
+  [[nodiscard]] const std::vector<Call>& add(std::vector<Call> calls);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace ttrace

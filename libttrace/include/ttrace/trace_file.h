@@ -1,0 +1,67 @@
+#pragma once
+
+#include <filesystem>
+#include <limits>
+#include <span>
+
+#include "ttrace/checksum.h"
+#include "ttrace/entry.h"
+#include "ttrace/mapping.h"
+
+namespace ttrace {
+
+/// One rank's step, mapped into memory. Opening checks the tables, `verify` the values.
+/// Copies are cheap and share everything. Thread-safe once open.
+class TraceFile {
+ public:
+  /// Stands for a block that nobody has hashed.
+  static constexpr std::int64_t kUnhashed = std::numeric_limits<std::int64_t>::min();
+
+  explicit TraceFile(std::filesystem::path path,
+                     std::shared_ptr<EntryPool> pool = std::make_shared<EntryPool>());
+  /// The tables of a step whose values are in no file, but held by a rank of a running job.
+  TraceFile(Header header, std::vector<Call> calls, std::span<const Record> records,
+            std::shared_ptr<EntryPool> pool);
+
+  [[nodiscard]] const std::filesystem::path& path() const { return state_->path; }
+  [[nodiscard]] const Header& header() const { return state_->header; }
+  [[nodiscard]] const std::vector<Call>& calls() const { return *state_->calls; }
+  [[nodiscard]] const std::vector<Entry>& records() const { return state_->records; }
+  /// Changes whenever any table or value does.
+  [[nodiscard]] std::uint64_t digest() const { return state_->digest; }
+  [[nodiscard]] bool has_values() const { return state_->mapping.has_value(); }
+
+  /// The record's stored values, unchecked. They live as long as this file or a copy of it.
+  [[nodiscard]] Values values(const Entry& record) const {
+    return {state_->mapping.value().data() + record.offset, record.dtype};
+  }
+
+  /// Hashes the blocks of a record's values that begin in a range of their bytes, unless that has
+  /// been done. A reader calls this as it goes, and leaves `verify` nothing to read.
+  void hash_blocks(const Entry& record, Slice bytes) const;
+  /// One for each block, for processes to pool what they have hashed.
+  [[nodiscard]] std::span<std::int64_t> block_hashes() const { return state_->hashes; }
+  /// Throws `Error` if any tensor fails its checksum. No other thread may be hashing.
+  void verify() const;
+
+ private:
+  struct State {
+    std::filesystem::path path;
+    std::shared_ptr<EntryPool> pool;
+    Header header;
+    const std::vector<Call>* calls = nullptr;
+    std::vector<Entry> records;
+    std::uint64_t digest = 0;
+    std::optional<Mapping> mapping;
+    std::vector<std::int64_t> hashes;
+  };
+
+  std::shared_ptr<State> state_;
+};
+
+/// How many blocks a record's values are hashed in.
+[[nodiscard]] inline std::int64_t block_count(const Entry& record) {
+  return (record.bytes() + kChecksumBlock - 1) / kChecksumBlock;
+}
+
+}  // namespace ttrace

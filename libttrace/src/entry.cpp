@@ -1,0 +1,81 @@
+#include "ttrace/entry.h"
+
+#include <algorithm>
+#include <bit>
+#include <set>
+#include <tuple>
+
+namespace ttrace {
+
+
+Record Entry::record() const {
+  return {.id = id,
+          .call_row = call_row,
+          .dtype = dtype,
+          .shape = shape,
+          .layout = layout,
+          .flat = flat ? std::optional(range) : std::nullopt,
+          .missing = missing,
+          .scale = scale,
+          .replaced = replaced,
+          .dataset = dataset,
+          .offset = offset,
+          .checksum = checksum};
+}
+
+struct EntryPool::State {
+struct CallsBefore {
+  bool operator()(const std::vector<Call>& a, const std::vector<Call>& b) const {
+    const auto key = [](const Call& c) {
+      return std::tie(c.entered, c.left, c.index, c.microbatch, c.chunk, c.parent, c.recomputed,
+                      c.module, c.type);
+    };
+    return std::ranges::lexicographical_compare(a, b, {}, key, key);
+  }
+};
+
+/// By their bits, since NaN has no place in the order of numbers.
+struct NumberBefore {
+  bool operator()(const std::optional<double>& a, const std::optional<double>& b) const {
+    const auto key = [](const std::optional<double>& number) {
+      return std::pair(number.has_value(), std::bit_cast<std::uint64_t>(number.value_or(0)));
+    };
+    return key(a) < key(b);
+  }
+};
+
+  std::set<TensorId> ids;
+  std::set<Shape> shapes;
+  std::set<Layout> layouts;
+  std::set<Slice> ranges;
+  std::set<std::string> reasons;
+  std::set<std::optional<double>, NumberBefore> numbers;
+  std::set<std::vector<Call>, CallsBefore> calls;
+};
+
+EntryPool::EntryPool() : state_(std::make_unique<State>()) {}
+
+EntryPool::~EntryPool() = default;
+
+Entry EntryPool::add(const Record& record) {
+  const Slice range = record.stored();
+  return {.id = *state_->ids.insert(record.id).first,
+          .shape = *state_->shapes.insert(record.shape).first,
+          .layout = *state_->layouts.insert(record.layout).first,
+          .range = *state_->ranges.insert(range).first,
+          .missing = *state_->reasons.insert(record.missing).first,
+          .scale = *state_->numbers.insert(record.scale).first,
+          .replaced = *state_->numbers.insert(record.replaced).first,
+          .offset = record.offset,
+          .checksum = record.checksum,
+          .dataset = static_cast<int>(record.dataset),
+          .call_row = record.call_row,
+          .dtype = record.dtype,
+          .flat = range != Slice{0, element_count(record.shape)}};
+}
+
+const std::vector<Call>& EntryPool::add(std::vector<Call> calls) {
+  return *state_->calls.insert(std::move(calls)).first;
+}
+
+}  // namespace ttrace

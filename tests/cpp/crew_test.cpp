@@ -1,0 +1,160 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <fstream>
+#include <sstream>
+
+#include "scratch_folder.h"
+#include "small_traces.h"
+#include "thread_team.h"
+#include "ttrace/live_check.h"
+#include "ttrace/trace.h"
+
+namespace ttrace::test {
+namespace {
+
+/// The findings, and every bit of the statistics.
+std::string exactly(const Report& report) {
+  std::ostringstream text;
+  text << summary_of(report) << std::hexfloat;
+  for (const Comparison& c : report.compared)
+    text << '\n' << c.statistics.error << ' ' << c.statistics.gain << ' ' << c.statistics.row;
+  for (const Finding& f : report.findings)
+    text << '\n' << f.tensor << ' ' << to_string(f.cause) << ' ' << describe_ranks(f.ranks);
+  return text.str();
+}
+
+/// One activation of several stripes and checksum blocks, cut on both of its last dims.
+class LargeTensor : public testing::Test {
+ protected:
+  void SetUp() override {
+    Random random(7);
+    whole = random_dense(random, {3, 1100, 98});
+    near = whole;
+    for (double& number : near.numbers)
+      number = static_cast<float>(number + (random.real() * 1e-5));
+    const Recorded input = of_model(Role::input, random_dense(random, {3, 5}));
+    write_trace(reference.path(), {{input, of_layer(Role::output, whole)}});
+    for (const Held& part : shard(near, parse_layout("cp[0/2]=zigzag(1) tp[0/2]=slice(2)"))) {
+      ranks.push_back({input, of_layer(Role::output, part.tensor)});
+      ranks.back().back().record.layout = part.layout;
+    }
+    write_trace(candidate.path(), ranks);
+  }
+
+  std::vector<Report> compare_with(int members, int threads) const {
+    return ThreadTeam::run(members, [&](Team& team) {
+      return compare(reference.path(), candidate.path(), {.threads = threads, .team = &team});
+    });
+  }
+
+  Dense whole;
+  Dense near;
+  Ranks ranks;
+  ScratchFolder reference;
+  ScratchFolder candidate;
+};
+
+TEST_F(LargeTensor, AnyCrewGivesTheSameBitsWhichAreTheOraclesAndReadsEachByteOnce) {
+  const Report alone = compare_with(1, 1).front();
+  double dd = 0;
+  double rr = 0;
+  for (std::size_t i = 0; i < whole.numbers.size(); ++i) {
+    dd += std::pow(near.numbers[i] - whole.numbers[i], 2);
+    rr += std::pow(whole.numbers[i], 2);
+  }
+  ASSERT_EQ(alone.verdict, Verdict::match) << summary_of(alone);
+  EXPECT_EQ(alone.compared.back().statistics.count, std::ssize(whole.numbers));
+  EXPECT_NEAR(alone.compared.back().statistics.error / std::sqrt(dd / rr), 1, 1e-5);
+  for (const auto& [members, threads] : {std::pair(1, 3), {2, 1}, {3, 2}, {5, 1}}) {
+    const auto before = bytes_read();
+    for (const Report& report : compare_with(members, threads))
+      EXPECT_EQ(exactly(report), exactly(alone)) << members << " x " << threads;
+    EXPECT_NEAR((bytes_read() - before) / (2.0 * sizeof(float) * whole.numbers.size()), 1, 0.01);
+  }
+}
+
+TEST_F(LargeTensor, AFlipInAnyBlockIsDamageToEveryMemberAndNoFinding) {
+  for (const auto& path : {step_path(reference.path(), 0, 0), step_path(candidate.path(), 0, 3)}) {
+    const Record record = TraceFile(path).records().back().record();
+    for (auto at = record.bytes() - 1; at >= 0; at -= 3 * kChecksumBlock) {
+      const auto flip = [&] {
+        std::fstream file(path, std::ios::in | std::ios::out | std::ios::binary);
+        const int byte = file.seekg(record.offset + at).get();
+        file.seekp(record.offset + at).put(static_cast<char>(byte ^ 0x10));
+      };
+      flip();
+      for (const Report& report : compare_with(2, 2)) {
+        ASSERT_EQ(report.verdict, Verdict::incomparable);
+        EXPECT_TRUE(report.problem->summary.starts_with(path.string())) << summary_of(report);
+      }
+      flip();
+    }
+  }
+}
+
+TEST_F(LargeTensor, TheLiveCheckSendsNoSlicesBetweenRanks) {
+  std::size_t sent = 0;
+  const auto live = [&](Team& team) {
+    return LiveCheck(reference.path(), {}).add(held_step(ranks, team.rank()), team);
+  };
+  const double stored = compare_with(1, 1).front().compared.back().statistics.error;
+  for (const Report& report : ThreadTeam::run(4, live, &sent)) {
+    ASSERT_EQ(report.verdict, Verdict::match) << summary_of(report);
+    EXPECT_NEAR(report.compared.back().statistics.error / stored, 1, 1e-9);
+  }
+  EXPECT_LT(sent, 10'000);
+}
+
+TEST_F(LargeTensor, MembersThatSeeOtherFoldersAllRefuse) {
+  const auto reports = ThreadTeam::run(3, [&](Team& team) {
+    return compare(reference.path(), (team.rank() == 1 ? reference : candidate).path(),
+                   {.team = &team});
+  });
+  const auto lost = ThreadTeam::run(3, [&](Team& team) {
+    return compare(reference.path() / (team.rank() == 2 ? "absent" : ""), candidate.path(),
+                   {.team = &team});
+  });
+  for (int rank = 0; rank < 3; ++rank) {
+    EXPECT_TRUE(reports[rank].problem.value().summary.starts_with("the ranks do not all see"));
+    EXPECT_EQ(lost[rank].problem.value().evidence.back(),
+              "rank 2 met this, but not every rank did");
+  }
+}
+
+TEST(LiveCheck, GivesEveryRankWhatCompareFindsInAnyLayout) {
+  using enum Split::Kind;
+  const auto findings = [](const Report& report) {
+    std::string text = summary_of(report);
+    for (const Finding& f : report.findings)
+      text += "\n" + f.tensor + " " + std::string(to_string(f.cause)) + describe_ranks(f.ranks);
+    return text;
+  };
+  for (int seed = 0; seed < 24; ++seed) {
+    Random random(seed);
+    const bool declared = seed % 4 < 2;
+    const Sharding sharding =
+        random_sharding(random, {{replicated, sliced, sliced, zigzag, sum}, !declared, 8});
+    SCOPED_TRACE("seed " + std::to_string(seed) + ": " + describe(sharding));
+    const std::vector roles = {Role::output, Role::output_grad};
+    Ranks ranks = sharded_run(seed, sharding, roles, declared);
+    auto& changed = random.pick(ranks).back().numbers;
+    const bool wrong = seed % 2 == 1 && !changed.empty();
+    if (wrong) random.pick(changed) += 20;
+    const ScratchFolder reference;
+    const ScratchFolder candidate;
+    write_trace(reference.path(), sharded_run(seed, {sharding.whole}, roles, false));
+    write_trace(candidate.path(), ranks);
+
+    const Report stored = compare(reference.path(), candidate.path());
+    EXPECT_EQ(stored.verdict, wrong ? Verdict::diverged : Verdict::match);
+    const auto reports = ThreadTeam::run(static_cast<int>(ranks.size()), [&](Team& team) {
+      return LiveCheck(reference.path(), {}).add(held_step(ranks, team.rank()), team);
+    });
+    EXPECT_EQ(findings(reports.front()), findings(stored));
+    for (const Report& report : reports) EXPECT_EQ(exactly(report), exactly(reports.front()));
+  }
+}
+
+}  // namespace
+}  // namespace ttrace::test

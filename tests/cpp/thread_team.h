@@ -1,0 +1,76 @@
+#pragma once
+
+#include <algorithm>
+#include <barrier>
+#include <functional>
+#include <thread>
+#include <vector>
+
+#include "ttrace/report.h"
+#include "ttrace/team.h"
+
+namespace ttrace::test {
+
+/// A team of threads, for property tests that would be too slow over processes.
+class ThreadTeam final : public Team {
+ public:
+  /// What `member` returns on each rank. `sent` counts the bytes that are broadcast.
+  static std::vector<Report> run(int size, const std::function<Report(Team&)>& member,
+                                 std::size_t* sent = nullptr) {
+    Table table{std::barrier(size), std::vector<const void*>(size)};
+    std::vector<Report> reports(size);
+    {
+      std::vector<std::jthread> threads;
+      for (int rank = 0; rank < size; ++rank) {
+        threads.emplace_back([&, rank] {
+          ThreadTeam team(table, rank);
+          reports[rank] = member(team);
+        });
+      }
+    }
+    if (sent != nullptr) *sent = table.sent;
+    return reports;
+  }
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return static_cast<int>(table_.offers.size()); }
+
+  void add(std::span<double> values) override {
+    reduce(values, [](double a, double b, int) { return a + b; });
+  }
+  void keep_largest(std::span<std::int64_t> values) override {
+    reduce(values, [](std::int64_t a, std::int64_t b, int) { return std::max(a, b); });
+  }
+  void broadcast(std::span<std::byte> bytes, int root) override {
+    if (rank_ == root) table_.sent += bytes.size();
+    reduce(bytes, [&](std::byte a, std::byte b, int from) { return from == root ? b : a; });
+  }
+
+ private:
+  struct Table {
+    std::barrier<> barrier;
+    std::vector<const void*> offers;
+    std::size_t sent = 0;
+  };
+
+  ThreadTeam(Table& table, int rank) : table_(table), rank_(rank) {}
+
+  template <typename Item, typename Join>
+  void reduce(std::span<Item> items, Join join) {
+    const std::vector<Item> own(items.begin(), items.end());
+    table_.offers[rank_] = &own;
+    table_.barrier.arrive_and_wait();
+    for (int from = 0; from < size(); ++from) {
+      const auto& theirs = *static_cast<const std::vector<Item>*>(table_.offers[from]);
+      if (theirs.size() != items.size()) throw std::logic_error("the members have parted ways");
+      for (std::size_t i = 0; i < items.size(); ++i)
+        items[i] = from == 0 ? theirs[i] : join(items[i], theirs[i], from);
+    }
+    table_.barrier.arrive_and_wait();
+  }
+
+  Table& table_;
+  int rank_;
+};
+
+}  // namespace ttrace::test
