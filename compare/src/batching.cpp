@@ -138,9 +138,12 @@ std::optional<Alignment> pair_cells(const SampleMap& samples, const Batching& ba
       links.push_back({r.cell, c.cell, {std::move(*box)}});
     }
   } else {
+    if (reference.empty() || candidate.empty() ||
+        !whole_box(reference.front().shape, candidate.front().shape, paddings))
+      return std::nullopt;
     auto ours = reduce(reference, samples.reference, batching.kind);
     auto theirs = reduce(candidate, samples.candidate, batching.kind);
-    if (!ours || !theirs || !whole_box(ours->shape, theirs->shape, paddings)) return std::nullopt;
+    if (!ours || !theirs) return std::nullopt;
     return Alignment::of(std::move(*ours), std::move(*theirs));
   }
   return Alignment{reference, candidate, std::move(links)};

@@ -5,9 +5,30 @@
 namespace ttrace {
 namespace {
 
-/// As many elements as stay in the cache between being hashed and being compared.
+/// As many elements as stay in the cache between being compared and being hashed.
 constexpr std::int64_t kLongestRun = 1 << 15;
 constexpr std::size_t kFewSlots = 8;
+
+/// Hashes each block of a stored shard as its last element is read, when it is in the cache.
+class Hasher {
+ public:
+  explicit Hasher(const Shard& shard)
+      : shard_(shard),
+        size_(static_cast<std::int64_t>(size_of(shard.record->dtype))),
+        bytes_(shard.record->bytes()) {}
+
+  void has_read(std::int64_t first, std::int64_t count) const {
+    const auto begin = first * size_ / kChecksumBlock * kChecksumBlock;
+    const auto last = (first + count) * size_;
+    const auto end = last == bytes_ ? last : last / kChecksumBlock * kChecksumBlock;
+    if (begin < end) shard_.file->hash_blocks(*shard_.record, {begin, end});
+  }
+
+ private:
+  const Shard& shard_;
+  std::int64_t size_;
+  std::int64_t bytes_;
+};
 
 /// Finds the slots of an assembly that reach into a range of its flattened whole.
 class SlotIndex {
@@ -98,6 +119,15 @@ RunTotal compare_meeting(const Meeting& meeting, Slice window, const MeasureOpti
   // The shards of a piece, and their guides, all store the same range.
   const auto our_start = sources.reference.front()->record->range.begin;
   const auto their_start = sources.candidate.front()->record->range.begin;
+  const auto hashers = [&](const std::vector<const Shard*>& shards) {
+    std::vector<Hasher> all;
+    for (const Shard* shard : shards) {
+      if (shard->file->has_values() && !options.probe) all.emplace_back(*shard);
+    }
+    return all;
+  };
+  const auto our_hashers = hashers(sources.reference);
+  const auto their_hashers = hashers(sources.candidate);
   RunTotal total;
   std::int64_t unannounced = 0;
   const auto announce = [&] {
@@ -108,20 +138,16 @@ RunTotal compare_meeting(const Meeting& meeting, Slice window, const MeasureOpti
     unannounced = 0;
   };
   meeting.walk.visit(window, [&](const Overlap& o) {
-    
     for (std::int64_t done = 0; done < o.size; done += kLongestRun) {
       const auto row = options.probe ? 0 : (o.whole + done) / row_length;
       const RowRun run{o.reference + done - our_start, o.candidate + done - their_start,
-                       std::min(kLongestRun, o.size - done), options.probe ? kLongestRun : row_length,
+                       std::min(kLongestRun, o.size - done),
+                       options.probe ? kLongestRun : row_length,
                        options.probe ? 0 : o.whole + done - (row * row_length)};
-      if (!options.probe) {
-        for (const Shard* shard : sources.reference)
-          shard->note_reading({run.reference, run.reference + run.size});
-        for (const Shard* shard : sources.candidate)
-          shard->note_reading({run.candidate, run.candidate + run.size});
-      }
       const RunTotal part =
           add_row_differences(operands, run, rows.subspan(static_cast<std::size_t>(row)));
+      for (const Hasher& hasher : our_hashers) hasher.has_read(run.reference, run.size);
+      for (const Hasher& hasher : their_hashers) hasher.has_read(run.candidate, run.size);
       total.sums += part.sums;
       total.count += part.count;
       unannounced += run.size;

@@ -16,9 +16,4 @@ Values Shard::own_values(const Crew& crew) const {
                             : Values{crew.held()->find(*record), record->dtype};
 }
 
-void Shard::note_reading(Slice elements) const {
-  const auto size = static_cast<std::int64_t>(size_of(record->dtype));
-  if (file->has_values()) file->hash_blocks(*record, {elements.begin * size, elements.end * size});
-}
-
 }  // namespace ttrace

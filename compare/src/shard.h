@@ -31,8 +31,6 @@ struct Shard {
 
   /// For a task of a pass, which only a member that has the values runs, on any of its threads.
   [[nodiscard]] Values own_values(const Crew& crew) const;
-  /// Such a task says which of the stored elements it reads, so that they are hashed on the way.
-  void note_reading(Slice elements) const;
 };
 
 }  // namespace ttrace

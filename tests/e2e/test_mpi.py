@@ -48,7 +48,7 @@ def test_a_match_is_the_same_on_any_number_of_ranks_which_share_the_bytes(pair, 
 
 
 def test_a_finding_is_the_same(pair, tmp_path):
-    traces = pair("--bug missing-forward-reduce")
+    traces = pair("--bug unsummed-norm-grad")
     alone, _ = compare(1, *traces, tmp_path)
     assert alone[0] == 1, alone[1]
     assert compare(3, *traces, tmp_path)[0] == alone
