@@ -27,6 +27,29 @@ std::optional<std::vector<Assembly>> assemble_all(const Groups& groups, const Gu
   return assemblies;
 }
 
+/// Whether two groups make up the same shape under any guess, as most microbatches do.
+bool are_alike(const std::vector<Shard>& a, const std::vector<Shard>& b) {
+  return std::ranges::equal(a, b, [&](const Shard& x, const Shard& y) {
+    return x.record->shape == y.record->shape && x.record->layout == y.record->layout &&
+           x.record->range == y.record->range && x.lane - a.front().lane == y.lane - b.front().lane;
+  });
+}
+
+/// The same assemblies without their slots, which are large and not needed to pair shapes.
+std::optional<std::vector<Assembly>> outline_all(const Groups& groups,
+                                                 const std::vector<bool>& like_previous,
+                                                 const Guess& guess) {
+  std::vector<Assembly> outlines;
+  for (std::size_t i = 0; i < groups.size(); ++i) {
+    const auto assembly = like_previous[i]    ? outlines.back()
+                          : groups[i].empty() ? Assembly{.shape = {0}}
+                                              : assemble(groups[i], guess);
+    if (!assembly) return std::nullopt;
+    outlines.push_back({.shape = assembly->shape});
+  }
+  return outlines;
+}
+
 /// Replicas that are all too small by their number also add up to the reference.
 bool sums_equal_terms(const std::vector<Assembly>& assemblies) {
   for (const Assembly& assembly : assemblies) {
@@ -43,7 +66,7 @@ bool sums_equal_terms(const std::vector<Assembly>& assemblies) {
 
 /// One run's guesses that give the same shapes.
 struct Family {
-  std::vector<Assembly> assemblies;
+  std::vector<Assembly> outlines;
   std::vector<Guess> guesses;
 };
 
@@ -69,6 +92,9 @@ std::vector<Family> families(const Groups& groups, Trust trust, Freedom freedom,
     return {{assemble_all(groups, {}).value_or(std::vector<Assembly>()), {Guess{}}}};
   const Shape& local = first->front().record->shape;
   freedom.means = freedom.means || (freedom.sums && element_count(local) <= kLargestMean);
+  std::vector<bool> like_previous(groups.size());
+  for (std::size_t i = 1; i < groups.size(); ++i)
+    like_previous[i] = are_alike(groups[i], groups[i - 1]);
   std::vector<Family> found;
   const int count = count_positions(free_positions(*first, trust));
   for (Guess& coarse : coarse_guesses(count, std::max<std::size_t>(local.size(), rule ? 1 : 0))) {
@@ -76,9 +102,8 @@ std::vector<Family> families(const Groups& groups, Trust trust, Freedom freedom,
     auto guesses =
         rule ? follow_rule(coarse, *rule, local.size()) : refinements(coarse, local, freedom);
     if (guesses.empty()) continue;
-    if (auto assemblies = assemble_all(groups, rule ? guesses.front() : coarse)) {
-      found.push_back({std::move(*assemblies), std::move(guesses)});
-    }
+    if (auto outlines = outline_all(groups, like_previous, rule ? guesses.front() : coarse))
+      found.push_back({std::move(*outlines), std::move(guesses)});
   }
   return found;
 }
@@ -126,30 +151,30 @@ Groups Aligner::group(const Question& question, bool of_reference) const {
 }
 
 std::optional<Alignment> Aligner::pair(const Question& question, const Batching& batching,
-                                       const std::vector<Assembly>& reference,
-                                       const std::vector<Assembly>& candidate) const {
+                                       std::vector<Assembly> reference,
+                                       std::vector<Assembly> candidate) const {
   if (question.rows != nullptr) return question.rows->pair(reference, candidate);
   if (is_activation(question.reference->id.role)) {
-    return pair_cells(samples_, batching, reference, candidate, paddings_);
+    return pair_cells(samples_, batching, std::move(reference), std::move(candidate), paddings_);
   }
   const Shape& ours = reference.front().shape;
   const Shape& theirs = candidate.front().shape;
   if (ours != theirs && !(question.may_be_padded && differ_in_one_dim(ours, theirs)))
     return std::nullopt;
-  return Alignment::of(reference.front(), candidate.front());
+  return Alignment::of(std::move(reference.front()), std::move(candidate.front()));
 }
 
 std::optional<Alignment> Aligner::align(const Question& question,
                                         const Hypothesis& hypothesis) const {
-  const auto reference = assemble_all(group(question, true), hypothesis.reference);
-  const auto candidate = assemble_all(group(question, false), hypothesis.candidate);
+  auto reference = assemble_all(group(question, true), hypothesis.reference);
+  auto candidate = assemble_all(group(question, false), hypothesis.candidate);
   if (!reference || !candidate) return std::nullopt;
   if (hypothesis.candidate.partial() && hypothesis.candidate.trust != Trust::nothing &&
       !is_backward(question.reference->id.role) && !hypothesis.reference.partial() &&
       sums_equal_terms(*candidate)) {
     return std::nullopt;
   }
-  return pair(question, hypothesis.batching, *reference, *candidate);
+  return pair(question, hypothesis.batching, std::move(*reference), std::move(*candidate));
 }
 
 std::optional<Fit> Aligner::test(const Question& question, const Hypothesis& hypothesis) const {
@@ -184,7 +209,7 @@ std::vector<Hypothesis> Aligner::hypotheses(const Question& question, Search mod
        by_sample ? batchings(samples_, dims) : std::vector<Batching>(1)) {
     for (const Family& r : ours) {
       for (const Family& c : theirs) {
-        if (!pair(question, batching, r.assemblies, c.assemblies)) continue;
+        if (!pair(question, batching, r.outlines, c.outlines)) continue;
         for (const Guess& r_guess : r.guesses) {
           for (const Guess& c_guess : c.guesses) {
             found.push_back({r_guess, c_guess, batching});

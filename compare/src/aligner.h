@@ -92,9 +92,9 @@ class Aligner {
 
   [[nodiscard]] Groups group(const Question& question, bool of_reference) const;
   [[nodiscard]] std::optional<Alignment> pair(const Question& question, const Batching& batching,
-                                              const std::vector<Assembly>& reference,
-                                              const std::vector<Assembly>& candidate) const;
-  
+                                              std::vector<Assembly> reference,
+                                              std::vector<Assembly> candidate) const;
+
   [[nodiscard]] std::vector<Hypothesis> hypotheses(const Question& question, Search mode) const;
   /// How a few rows differ under a hypothesis: the error, and the angle.
   [[nodiscard]] std::optional<std::pair<double, double>> probe(const Question& question,

@@ -113,9 +113,8 @@ std::vector<Batching> batchings(const SampleMap& samples, std::size_t dims) {
 }
 
 std::optional<Alignment> pair_cells(const SampleMap& samples, const Batching& batching,
-                                    const std::vector<Assembly>& reference,
-                                    const std::vector<Assembly>& candidate,
-                                    const Paddings& paddings) {
+                                    std::vector<Assembly> reference,
+                                    std::vector<Assembly> candidate, const Paddings& paddings) {
   if (reference.size() != samples.reference.cells.size() ||
       candidate.size() != samples.candidate.cells.size()) {
     return std::nullopt;
@@ -146,7 +145,7 @@ std::optional<Alignment> pair_cells(const SampleMap& samples, const Batching& ba
     if (!ours || !theirs) return std::nullopt;
     return Alignment::of(std::move(*ours), std::move(*theirs));
   }
-  return Alignment{reference, candidate, std::move(links)};
+  return Alignment{std::move(reference), std::move(candidate), std::move(links)};
 }
 
 }  // namespace ttrace

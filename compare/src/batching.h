@@ -35,8 +35,8 @@ using Paddings = std::set<std::pair<std::int64_t, std::int64_t>>;
 /// Pairs the assemblies of each run's cells. Nothing if their shapes do not allow it.
 [[nodiscard]] std::optional<Alignment> pair_cells(const SampleMap& samples,
                                                   const Batching& batching,
-                                                  const std::vector<Assembly>& reference,
-                                                  const std::vector<Assembly>& candidate,
+                                                  std::vector<Assembly> reference,
+                                                  std::vector<Assembly> candidate,
                                                   const Paddings& paddings);
 
 }  // namespace ttrace

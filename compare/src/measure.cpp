@@ -110,7 +110,10 @@ std::size_t most_copies(const std::vector<Assembly>& assemblies) {
 
 Alignment Alignment::of(Assembly reference, Assembly candidate) {
   Box box = common_box(reference.shape, candidate.shape);
-  return {{std::move(reference)}, {std::move(candidate)}, {{0, 0, {std::move(box)}}}};
+  Alignment alignment{.links = {{0, 0, {std::move(box)}}}};
+  alignment.reference.push_back(std::move(reference));
+  alignment.candidate.push_back(std::move(candidate));
+  return alignment;
 }
 
 std::vector<Copy> measure(const Alignment& alignment, const MeasureOptions& options) {
