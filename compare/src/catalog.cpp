@@ -103,8 +103,7 @@ class Catalog::Builder {
     const auto first_rows = first_passes(file);
     int norms = 0;
     for (const Entry& record : file.records()) {
-      Shard shard{&record, &file, rank, 0,
-                  pipeline_.lane_of[static_cast<std::size_t>(rank)]};
+      Shard shard{&record, &file, rank, 0, pipeline_.lane_of[static_cast<std::size_t>(rank)]};
       TensorId id = record.id;
       id.recomputed = false;
       int call = -1;
@@ -170,24 +169,28 @@ class Catalog::Builder {
     std::map<std::string, std::size_t> began;
     for (const auto& [index, entering] : events)
       began.try_emplace(node(index).module, began.size());
-    std::ranges::stable_sort(seen_, {}, [&](const Tensor* tensor) {
-      return began.contains(tensor->id.module) ? began[tensor->id.module] : began.size();
-    });
-    const auto append = [&](const auto& tensors, Role role) {
+    std::vector<std::vector<const Tensor*>> by_module(began.size() + 1);
+    for (const Tensor* tensor : seen_) {
+      if (tensor->call >= 0) continue;
+      const auto found = began.find(tensor->id.module);
+      by_module[found != began.end() ? found->second : began.size()].push_back(tensor);
+    }
+    const auto parameters = by_module | std::views::join;
+    const auto append = [&](auto tensors, Role role) {
       for (const Tensor* tensor : tensors) {
         if (tensor->id.role == role) catalog_.order_.push_back(tensor);
       }
     };
-    for (const Role role : {Role::weight, Role::buffer}) append(seen_, role);
+    for (const Role role : {Role::weight, Role::buffer}) append(parameters, role);
     for (const auto& [index, entering] : events) {
-      append(node(index).tensors, entering ? Role::input : Role::output);
+      append(std::span(node(index).tensors), entering ? Role::input : Role::output);
     }
     for (const auto& [index, entering] : events | std::views::reverse) {
-      append(node(index).tensors, entering ? Role::input_grad : Role::output_grad);
+      append(std::span(node(index).tensors), entering ? Role::input_grad : Role::output_grad);
     }
     for (const Role role :
          {Role::grad_norm, Role::gradient, Role::state, Role::update, Role::master}) {
-      append(seen_, role);
+      append(parameters, role);
     }
   }
 

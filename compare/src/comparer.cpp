@@ -47,7 +47,6 @@ void expect_same(const std::string& seen, const std::string& what) {
               "give all ranks the same options, and folders that are shared between their nodes");
 }
 
-
 std::vector<TraceFile> open_together(const Trace& trace, int step) {
   std::vector<TraceFile> files;
   agree(Crew::current().team(), [&] { files = trace.open(step); });
@@ -63,10 +62,9 @@ Comparer::Comparer(const std::filesystem::path& reference, const CompareOptions&
 void Comparer::begin(const std::optional<Run>& run) {
   report_.isolated = run && run->substitution == Substitution::activations;
   agree(Crew::current().team(), [&] {
-    const auto tensors = std::ssize(Catalog(reference_.open(steps_.front())).tensors());
     setting_.emplace(Setting{
         .rules = options_.rules,
-        .margins = Margins(options_.false_alarm_rate, tensors * std::ssize(steps_)),
+        .margins = Margins(options_.false_alarm_rate, 1),
         .plain = Calibration::load(reference_.folder()),
         .isolated = report_.isolated
                         ? Calibration::load(reference_.folder(), Calibration::Mode::isolated)
@@ -86,9 +84,17 @@ void Comparer::begin(const std::optional<Run>& run) {
 void Comparer::add(std::vector<TraceFile> candidate) {
   auto reference = open_together(reference_, candidate.front().header().step);
   auto step = std::make_unique<Step>(std::move(reference), std::move(candidate), setting_.value());
+  set_margins(step->reference);
   judge(*step);
   add_outcomes(*step, step->reference.step() == steps_.front(), report_);
   previous_ = std::move(step);
+}
+
+/// The false-alarm rate is for all tensors of all steps together.
+void Comparer::set_margins(const Catalog& reference) {
+  if (reference.step() != steps_.front()) return;
+  setting_->margins =
+      Margins(options_.false_alarm_rate, std::ssize(reference.tensors()) * std::ssize(steps_));
 }
 
 void Comparer::judge(Step& step) {
@@ -134,6 +140,7 @@ void Comparer::add_blame(Step& step) {
 void Comparer::skip(int number, Problem why) {
   previous_.reset();
   const Catalog catalog(open_together(reference_, number));
+  set_margins(catalog);
   for (const Tensor* tensor : catalog.tensors())
     report_.skipped.push_back({tensor->id, "the candidate lacks this step"});
   if (!report_.problem) report_.problem = std::move(why);
@@ -143,18 +150,21 @@ void Comparer::skip(int number, Problem why) {
 void Comparer::end(int theirs) {
   const int ours = steps_.back();
   if (options_.steps && options_.steps->end <= ours + 1) return;
-  const bool asked =
-      options_.steps || (reference_.run() && reference_.run()->steps.end > ours + 1);
+  const bool asked = options_.steps || (reference_.run() && reference_.run()->steps.end > ours + 1);
   if (asked && theirs > ours && !report_.problem) {
     report_.problem = {
         fmt::format("the reference ends after step {}, and the candidate goes on", ours),
         {fmt::format("{} should hold step {} too", reference_.folder().string(), ours + 1)},
         "see whether its job failed, or choose the steps with --steps"};
   } else if (theirs > ours) {
-    add_note(report_, fmt::format(
-        "the candidate's steps after step {} were not compared: the reference has none", ours));
+    add_note(
+        report_,
+        fmt::format("the candidate's steps after step {} were not compared: the reference has none",
+                    ours));
   } else if (options_.steps) {
-    add_note(report_, fmt::format("the traces end after step {}, before the last of the chosen steps", ours));
+    add_note(
+        report_,
+        fmt::format("the traces end after step {}, before the last of the chosen steps", ours));
   }
 }
 

@@ -32,6 +32,7 @@ class Comparer {
   [[nodiscard]] Report report() &&;
 
  private:
+  void set_margins(const Catalog& reference);
   void judge(Step& step);
   void add_blame(Step& step);
 
