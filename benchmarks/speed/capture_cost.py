@@ -8,9 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import tables
 import timing
@@ -61,20 +59,13 @@ def trainer(
                 raise SystemExit(f"error: the {method} step failed\n{log.read_text()[-3000:]}")
             files = [file for file in folder.rglob("*") if file.is_file()]
             size = sum(file.stat().st_size for file in files)
-            sync_seconds = _sync(files) if first else 0
+            sync_seconds = timing.sync(folder) if first else 0
             # What was not synced is dropped, so that writing it back slows no later step.
             shutil.rmtree(folder)
             return Step(**json.loads(answer), size=size, sync_seconds=sync_seconds)
 
         step("untraced")  # The optimizer allocates its state.
         yield step
-
-
-def _sync(files: list[Path]) -> float:
-    start = time.perf_counter()
-    if files:
-        timing.run(["sync", "--file-system", files[0]])
-    return time.perf_counter() - start
 
 
 def _added(steps: dict[str, list[Step]], method: str, field: str = "seconds") -> float:
@@ -113,15 +104,20 @@ def measure_step(workspace: Workspace) -> None:
     def share(method: str, *, synced: bool = False) -> float | None:
         if method not in steps:
             return None
-        added = _added(steps, method) + (steps[method][0].sync_seconds if synced else 0)
-        return _added(steps, "ttrace") / added if added > 0 else None
+        ours, theirs = (
+            _added(steps, name) + (steps[name][0].sync_seconds if synced else 0)
+            for name in ("ttrace", method)
+        )
+        return ours / theirs if theirs > 0 else None
 
     tables.targets(
         [
             tables.at_most("Time added, over the script's", share("script"), 0.5),
             tables.under("Time added, over msprobe's", share("msprobe"), 1),
-            tables.figure("Over the script's, with its files synced", share("script", synced=True)),
-            tables.figure("Over msprobe's, with its files synced", share("msprobe", synced=True)),
+            tables.figure(
+                "Over the script's, if both are then synced", share("script", synced=True)
+            ),
+            tables.figure("Over msprobe's, if both are then synced", share("msprobe", synced=True)),
         ]
     )
 

@@ -65,6 +65,7 @@ def measure(workspace: Workspace) -> None:
     size = pair.size()
     tables.section("Compare", f"{size / 1e9:.2f} GB of warm BF16 traces in all, {CORES} threads.")
     timing.run([sys.executable, HERE / "export.py", pair.reference, pair.candidate, dumps])
+    timing.sync(dumps)
     reader = workspace.program("ttrace_read")
     readers = {
         f"Reading with `{way}`": functools.partial(timing.run, [reader, way, CORES, *pair.files()])

@@ -10,7 +10,6 @@ lists every fifth tensor, and "start-up" a single small one.
 import collections
 import json
 import math
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -47,12 +46,6 @@ def join(shards: Shards, shape: torch.Size) -> torch.Tensor:
     return batches[0] if len(batches) == 1 else torch.cat(batches, 1)
 
 
-def save(tensor: torch.Tensor, path: Path) -> None:
-    with path.open("wb") as file:
-        torch.save(tensor, file)
-        os.fsync(file.fileno())  # Or it would be written back while something is timed.
-
-
 def describe(tensor: torch.Tensor, path: Path) -> dict[str, Any]:
     """The tensor's entry in msprobe's index."""
     least, most = tensor.aminmax()
@@ -78,7 +71,7 @@ def main() -> None:
             name = f"Module.{number}.Layer.forward.0"
             whole = join(trace[key], reference[key][0][0].shape)
             path = folder / f"{name}.output.0.pt"
-            save(whole, path)
+            torch.save(whole, path)
             if number % MSPROBE_STRIDE == 0:
                 calls[name] = {
                     "input_args": [],

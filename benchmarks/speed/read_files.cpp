@@ -18,6 +18,7 @@ namespace {
 constexpr std::size_t kPiece = 8 << 20;
 constexpr std::size_t kBuffer = 256 << 10;  // It stays in the cache.
 constexpr std::size_t kCacheLine = 64;
+constexpr std::size_t kAhead = 2048;
 
 struct Piece {
   int descriptor;
@@ -46,7 +47,10 @@ void touch(const Piece& piece) {
                        piece.offset);
   require(start != MAP_FAILED, "mmap");
   const auto* bytes = static_cast<const volatile char*>(start);
-  for (std::size_t at = 0; at < piece.size; at += kCacheLine) static_cast<void>(bytes[at] + 0);
+  for (std::size_t at = 0; at < piece.size; at += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(start) + std::min(at + kAhead, piece.size));
+    [[maybe_unused]] const char first = bytes[at];
+  }
   ::munmap(start, piece.size);
 }
 

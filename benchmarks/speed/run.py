@@ -11,6 +11,7 @@ from pathlib import Path
 
 import capture_cost
 import compare_speed
+import kernel_speed
 import mpi_split
 import scaling
 from workspace import CORES, HERE, Workspace
@@ -19,6 +20,7 @@ PARTS = {
     "compare": compare_speed.measure,
     "scaling": scaling.measure,
     "mpi": mpi_split.measure,
+    "kernel": kernel_speed.measure,
     "capture": capture_cost.measure_step,
     "small": capture_cost.measure_small_tensors,
 }

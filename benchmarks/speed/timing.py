@@ -76,6 +76,11 @@ def _watch(pid: int) -> int:
     return peak
 
 
+def sync(folder: Path) -> float:
+    """Writes back all that the folder's file system has in memory, and says how long it took."""
+    return run(["sync", "--file-system", folder]).seconds
+
+
 def alternate(jobs: Mapping[Key, Callable[[], Result]], repeats: int) -> dict[Key, list[Result]]:
     """Runs the jobs in turn, so that a slow spell of the machine hits them all."""
     results: dict[Key, list[Result]] = {key: [] for key in jobs}

@@ -81,6 +81,7 @@ class Workspace:
         folder, arguments = self.folder / name.replace(" ", "-"), SIZES[name][self.quick].split()
         if not folder.exists():
             timing.run([self.program("ttrace_generate"), folder, *arguments])
+            timing.sync(folder)  # Or it would be written back while something is timed.
         return Pair(folder / "reference", folder / "candidate", int("fault" in arguments))
 
     def peer_variables(self) -> dict[str, str]:
