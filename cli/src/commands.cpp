@@ -139,8 +139,8 @@ int run_compare(const Arguments& arguments) {
     arguments.reports.begin(false);  // An earlier verdict must not stay in them.
     throw;
   }
-  // mpirun gives its ranks a terminal, wherever its own output goes.
-  if (mpi) ::setenv("NO_COLOR", "1", 1);
+  // mpirun gives its ranks a terminal, even a lone one, wherever its own output goes.
+  if (mpi || std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr) ::setenv("NO_COLOR", "1", 1);
   Team& team = mpi ? *mpi : no_team();
   const bool speaks = team.rank() == 0;
   agree(team, [&] {
