@@ -100,7 +100,13 @@ void BackgroundWriter::drain() {
   for (bool last = false; !last; batch.clear()) {
     {
       std::unique_lock lock(mutex_);
-      has_work_.wait(lock, [&] { return stopping_ || urgent_; });
+      const auto called = [&] { return stopping_ || urgent_; };
+      for (bool more = true; more && !called();) {
+        lock.unlock();
+        more = !dropping_ && file_->prepare();
+        lock.lock();
+      }
+      has_work_.wait(lock, called);
       urgent_ = false;
       last = stopping_;
       batch.swap(queue_);

@@ -9,6 +9,7 @@
 #include <system_error>
 
 #include "hdf5_handle.h"
+#include "page_reserve.h"
 #include "step_tables.h"
 #include "ttrace/error.h"
 
@@ -86,6 +87,8 @@ struct PieceWriter::State {
   std::vector<Record> records;
   std::map<ValuesKey, Place> places;
   Place latest;
+  std::int64_t written = 0;
+  PageReserve reserve;
 
   void create() {
     const auto lock = hdf5::lock();
@@ -99,7 +102,7 @@ struct PieceWriter::State {
       check(H5Pset_alloc_time(creation, H5D_ALLOC_TIME_EARLY));
       check(H5Pset_fill_time(creation, H5D_FILL_TIME_NEVER));
       check(H5Pset_obj_track_times(creation, false));
-      descriptor = ::open(temporary.c_str(), O_WRONLY | O_CLOEXEC);
+      descriptor = ::open(temporary.c_str(), O_RDWR | O_CLOEXEC);
       if (descriptor < 0) fail_with_errno();
     } catch (...) {
       drop_handles();
@@ -182,6 +185,11 @@ void PieceWriter::write(const Record& record, std::int64_t offset,
       std::ignore = ::fallocate(state_->descriptor, 0, state_->latest.offset, record.bytes());
     write_at(state_->descriptor, state_->latest.offset + offset, piece);
   });
+  state_->written = std::max(state_->written, state_->latest.offset + offset + std::ssize(piece));
+}
+
+bool PieceWriter::prepare() noexcept {
+  return state_->reserve.grow(state_->descriptor, state_->written);
 }
 
 void PieceWriter::list(Record record) {
@@ -201,6 +209,11 @@ void PieceWriter::commit(const Header& header, std::span<const Call> calls) {
     const int copy = ::fcntl(state_->descriptor, F_DUPFD_CLOEXEC, 0);
     if (copy < 0 || ::close(copy) != 0) fail_with_errno();
     const auto lock = hdf5::lock();
+    if (state_->reserve.has_lengthened()) {
+      hsize_t size = 0;
+      check(H5Fget_filesize(state_->file, &size));
+      if (::ftruncate(state_->descriptor, static_cast<off_t>(size)) != 0) fail_with_errno();
+    }
     write_step_tables(state_->file, header, calls, state_->records);
     state_->tensors.close();
     state_->file.close();

@@ -24,7 +24,9 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
 
 def _is_activation(value: Any) -> bool:
     # A parameter that is passed around, as Megatron's biases are, is recorded as a weight.
-    return isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
+    return type(value) is torch.Tensor or (
+        isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
+    )
 
 
 def tensors(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:

@@ -5,6 +5,7 @@ import copy
 import ctypes
 import os
 import resource
+import time
 from pathlib import Path
 
 import h5py
@@ -129,6 +130,18 @@ def test_equal_bytes_are_stored_once_and_a_hidden_change_anew(tmp_path):
     trace = ttrace.open(tmp_path)
     assert (trace.numpy("flat:output") == x.flatten().numpy()).all()
     assert (trace.numpy("last:output") == changed.numpy()).all()
+
+
+def test_a_file_that_waited_between_tensors_is_no_longer_than_its_content(tmp_path):
+    model, x = nn.Identity(), torch.arange(5 * MB, dtype=torch.int32)
+    with ttrace.trace(model, path=tmp_path):
+        model(x)
+        time.sleep(0.2)  # The idle writer lengthens the file.
+        model(x[:MB] + 1)
+    assert 24 * MB < (tmp_path / "step0-rank0.h5").stat().st_size < 25 * MB
+    with h5py.File(tmp_path / "step0-rank0.h5") as file:
+        assert (file["tensors/0"][()] == x.numpy()).all()
+        assert (file["tensors/1"][()] == x[:MB].numpy() + 1).all()
 
 
 def test_a_model_can_be_copied_inside_the_block(tmp_path):

@@ -36,6 +36,9 @@ class PieceWriter {
   void list(Record record);
   void commit(const Header& header, std::span<const Call> calls);
 
+  /// Spends an idle moment on making later writes quicker. False if there is no more to do.
+  bool prepare() noexcept;
+
  private:
   struct State;
   std::unique_ptr<State> state_;
