@@ -6,6 +6,7 @@ script_compare.py REFERENCE_FOLDER CANDIDATE_FOLDER THREADS
 import json
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -26,12 +27,15 @@ def relative_error(reference: torch.Tensor, candidate: torch.Tensor) -> float:
 
 def main() -> None:
     reference, candidate = map(Path, sys.argv[1:3])
-    torch.set_num_threads(int(sys.argv[3]))
+    # A thread for each tensor: torch's own threads would wait for each other after every chunk.
+    torch.set_num_threads(1)
+
+    def compare(file: Path) -> float:
+        return relative_error(*(torch.load(f, mmap=True) for f in (file, candidate / file.name)))
+
     start = time.perf_counter()
-    errors = [
-        relative_error(torch.load(file, mmap=True), torch.load(candidate / file.name, mmap=True))
-        for file in sorted(reference.glob("*.pt"))
-    ]
+    with ThreadPoolExecutor(int(sys.argv[3])) as threads:
+        errors = list(threads.map(compare, sorted(reference.glob("*.pt"))))
     print(json.dumps({"errors": errors, "seconds": time.perf_counter() - start}))
 
 
