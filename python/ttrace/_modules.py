@@ -75,8 +75,8 @@ class ModuleHooks:
             for module, _ in weight.holders:
                 held.setdefault(id(module), []).append(weight)
         # Few objects for each module: a large model's would set off full garbage collections.
-        enter, use, leave = map(_pytorch.uncompiled, (self._enter, self._use, self._leave))
-        leave = _Bound(leave)
+        enter, use = _pytorch.uncompiled(self._enter), _pytorch.uncompiled(self._use)
+        leave = _Bound(_pytorch.uncompiled(self._leave))
         handles: list[RemovableHandle] = []
         undo.callback(_remove, handles)
         undo.callback(self._frames.clear)  # An interrupted call's frame holds on to the graph.
