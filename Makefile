@@ -36,7 +36,7 @@ PIP_BUILD := --no-build-isolation --no-deps $(addprefix -Ccmake.define., \
 
 .PHONY: test-huge sanitize-threads
 .PHONY: setup system venv demo test build-cpp test-cpp test-python test-install test-newest \
-        zoo accuracy bench plot sanitize wheel lint lint-python lint-cpp format clean
+        zoo zoo-live faults accuracy bench plot sanitize wheel lint lint-python lint-cpp format clean
 
 setup: $(INSTALLED)
 
@@ -80,6 +80,13 @@ test-install: setup
 
 zoo: setup
 	$(BIN)/python benchmarks/zoo_scoreboard.py
+
+zoo-live: setup
+	$(BIN)/python benchmarks/zoo_live.py
+
+faults:: setup
+	$(BIN)/python benchmarks/faults/kills.py
+	$(BIN)/python benchmarks/faults/growth.py
 
 # It goes on where it stopped, until the sources change.
 accuracy: setup

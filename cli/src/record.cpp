@@ -1,11 +1,16 @@
 #include "record.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/file.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 
 #include "console.h"
 #include "ttrace/compare.h"
+#include "ttrace/shortfall.h"
 #include "ttrace/trace.h"
 
 namespace ttrace {
@@ -17,18 +22,42 @@ constexpr int kMostRounds = 3;
 /// A shared file system may show another node's files late.
 constexpr std::chrono::seconds kFileWait{10};
 
+/// Creates a folder and keeps other recordings out of it. Before a job's first step, its folder
+/// looks like that of one which failed. Not every file system can lock, least of all between nodes.
+class FolderLock {
+ public:
+  explicit FolderLock(const fs::path& folder) {
+    std::error_code error;
+    fs::create_directories(folder, error);
+    if (error) {
+      throw Error(fmt::format("cannot create the folder {}", folder.string()), {error.message()},
+                  "choose another one");
+    }
+    descriptor_ = ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (::flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return;
+    ::close(descriptor_);
+    throw Error(fmt::format("another job is being recorded into {}", folder.string()), {},
+                "give each job a folder of its own");
+  }
+  FolderLock(const FolderLock&) = delete;
+  FolderLock& operator=(const FolderLock&) = delete;
+  ~FolderLock() {
+    if (descriptor_ < 0) return;
+    ::flock(descriptor_, LOCK_UN);  // The job's keeper shares the descriptor, and may outlive it.
+    ::close(descriptor_);
+  }
+
+ private:
+  int descriptor_ = -1;
+};
+
 /// Removes only what ttrace wrote, and only if asked to.
 void claim_folder(const fs::path& folder, bool overwrite) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  if (error)
-    throw Error(fmt::format("cannot create the folder {}", folder.string()), {error.message()},
-                "choose another one");
   std::vector<fs::path> ours;
   bool has_steps = false;
   for (const auto& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename().string();
-    if (!is_trace_file(name)) continue;
+    if (!is_trace_file(name) && !is_incomplete_mark(name)) continue;
     ours.push_back(entry.path());
     has_steps = has_steps || name.starts_with("step");
   }
@@ -76,7 +105,7 @@ void check_result(const Recording& recording, const JobResult& result, bool had_
       fmt::format(
           "let the script reach step {}, with TTRACE_DIR set and its folder shared on every "
           "node; if it steps no torch optimizer, put `with ttrace.trace(model, optimizer):` "
-          "around the training step, without path=",
+          "around the training step, without path= or against=",
           recording.run.steps.begin));
 }
 
@@ -143,6 +172,7 @@ void record(const Recording& recording) {
     }
   }
   const Duration left = recording.budget != nullptr ? recording.budget->spend() : kNoLimit;
+  const FolderLock lock(recording.folder);
   claim_folder(recording.folder, recording.overwrite);
   if (recording.weights_from)
     plan_weights(*recording.weights_from, recording.rules, recording.folder / kPlanFile);
@@ -150,6 +180,8 @@ void record(const Recording& recording) {
   const JobResult result = run_job(
       {recording.command, recording.folder, recording.log, std::min(recording.timeout, left)});
   fs::remove(recording.folder / kPlanFile);
+  if (auto problem = marked_incomplete(recording.folder); problem && !result.failure)
+    throw Error(std::move(*problem));
   check_result(recording, result, recording.timeout <= left);
   try {
     check_whole(recording);

@@ -25,6 +25,7 @@ Report compare_folders(const fs::path& reference, const fs::path& folder,
     candidate.emplace(folder);
   });
   comparer->begin(candidate->run());
+  comparer->heed_marks(folder);
   const auto theirs = candidate->steps();
   expect_same(fmt::format("{}", fmt::join(theirs, " ")), "steps in " + folder.string());
   for (const int number : comparer->steps()) {
@@ -44,7 +45,8 @@ Report compare_folders(const fs::path& reference, const fs::path& folder,
 
 }  // namespace
 
-Report compare(const fs::path& reference, const fs::path& candidate, const CompareOptions& options) {
+Report compare(const fs::path& reference, const fs::path& candidate,
+               const CompareOptions& options) {
   try {
     return compare_folders(reference, candidate, options,
                            options.team != nullptr ? *options.team : no_team());

@@ -12,12 +12,14 @@
 #include "operations.h"
 #include "premises.h"
 #include "scan.h"
+#include "ttrace/shortfall.h"
 #include "verdict.h"
 
 namespace ttrace {
 namespace {
 
-std::vector<int> chosen_steps(const Trace& reference, const std::optional<Steps>& wanted) {
+std::vector<int> chosen_steps(const Trace& reference, const std::optional<Steps>& asked,
+                              const std::optional<Steps>& wanted) {
   auto steps = reference.steps();
   std::erase_if(steps, [&](int step) { return wanted && !wanted->contains(step); });
   if (steps.empty()) {
@@ -25,8 +27,7 @@ std::vector<int> chosen_steps(const Trace& reference, const std::optional<Steps>
                 {fmt::format("it has step {}", fmt::join(reference.steps(), ", "))},
                 "choose among those with --steps");
   }
-  const int first = std::max(reference.run() ? reference.run()->steps.begin : steps.front(),
-                             wanted ? wanted->begin : 0);
+  const int first = std::max(asked ? asked->begin : steps.front(), wanted ? wanted->begin : 0);
   if (steps.front() != first || steps.back() - first + 1 != std::ssize(steps)) {
     throw Error(fmt::format("{} is incomplete: a step is missing", reference.folder().string()),
                 {fmt::format("it should begin with step {} and have no gap, but has step {}", first,
@@ -57,7 +58,10 @@ std::vector<TraceFile> open_together(const Trace& trace, int step) {
 }
 
 Comparer::Comparer(const std::filesystem::path& reference, const CompareOptions& options)
-    : reference_(reference), options_(options), steps_(chosen_steps(reference_, options.steps)) {}
+    : reference_(reference),
+      options_(options),
+      asked_(asked_steps(reference_)),
+      steps_(chosen_steps(reference_, asked_, options.steps)) {}
 
 void Comparer::begin(const std::optional<Run>& run) {
   report_.isolated = run && run->substitution == Substitution::activations;
@@ -74,11 +78,18 @@ void Comparer::begin(const std::optional<Run>& run) {
   expect_same(fmt::format("{} {} {} {}", fmt::join(steps_, " "), options_.false_alarm_rate,
                           setting_->plain.has_value(), report_.isolated),
               "steps, calibration and false-alarm rate");
+  heed_marks(reference_.folder());
   if (run && !run->weights_from.empty()) {
     add_note(report_,
              "the candidate loaded the reference's starting weights, so its initialization was not "
              "checked");
   }
+}
+
+void Comparer::heed_marks(const std::filesystem::path& folder) {
+  auto marked = marked_incomplete(folder);
+  expect_same(marked ? "marked" : "", "files in " + folder.string());
+  if (!marked_) marked_ = std::move(marked);
 }
 
 void Comparer::add(std::vector<TraceFile> candidate) {
@@ -150,7 +161,7 @@ void Comparer::skip(int number, Problem why) {
 void Comparer::end(int theirs) {
   const int ours = steps_.back();
   if (options_.steps && options_.steps->end <= ours + 1) return;
-  const bool asked = options_.steps || (reference_.run() && reference_.run()->steps.end > ours + 1);
+  const bool asked = options_.steps || (asked_ && asked_->end > ours + 1);
   if (asked && theirs > ours && !report_.problem) {
     report_.problem = {
         fmt::format("the reference ends after step {}, and the candidate goes on", ours),
@@ -170,11 +181,13 @@ void Comparer::end(int theirs) {
 
 Report Comparer::report() const& {
   Report copy = report_;
+  if (marked_) copy.problem = marked_;
   draw_verdict(copy, options_.rules);
   return copy;
 }
 
 Report Comparer::report() && {
+  if (marked_) report_.problem = marked_;
   draw_verdict(report_, options_.rules);
   return std::move(report_);
 }

@@ -20,6 +20,8 @@ class Comparer {
 
   /// Precedes the first step. `run` is what the candidate's launcher asked of it.
   void begin(const std::optional<Run>& run);
+  /// If the trace in this folder is marked as incomplete, nothing matches.
+  void heed_marks(const std::filesystem::path& folder);
   /// Takes the candidate's files of the next step.
   void add(std::vector<TraceFile> candidate);
   /// The candidate lacks the next step.
@@ -38,7 +40,9 @@ class Comparer {
 
   Trace reference_;
   const CompareOptions& options_;
+  std::optional<Steps> asked_;  ///< Of the reference's job.
   std::vector<int> steps_;
+  std::optional<Problem> marked_;
   std::optional<Setting> setting_;
   std::unique_ptr<Step> previous_;
   Report report_;

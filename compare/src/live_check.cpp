@@ -4,7 +4,6 @@
 
 #include "comparer.h"
 #include "crew.h"
-#include "verdict.h"
 
 namespace ttrace {
 
@@ -49,12 +48,7 @@ Report LiveCheck::add(HeldStep step, Team& team) {
     state_->failure = error.problem();
   }
   if (state_->failure) return {.problem = state_->failure};
-  Report report = state_->comparer.report();
-  if (report.verdict == Verdict::match && state_->next < steps().end) {
-    add_note(report, fmt::format("this is only up to step {}: the reference goes on to step {}",
-                                 state_->next - 1, steps().end - 1));
-  }
-  return report;
+  return state_->comparer.report();
 }
 
 }  // namespace ttrace

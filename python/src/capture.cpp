@@ -1,12 +1,17 @@
 // Binds the part of ttrace that sees torch. It is built once for each torch release.
+#include <pybind11/chrono.h>
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
 #include "translate.h"
 #include "ttrace/alter.h"
+#include "ttrace/group_team.h"
 #include "ttrace/memory_sink.h"
+#include "ttrace/shortfall.h"
 #include "ttrace/trace.h"
 #include "ttrace/tracer.h"
 
@@ -28,7 +33,10 @@ Unwrap adapt(PyUnwrap unwrap) {
 }
 
 void bind_run(py::module_& m) {
-  py::class_<Steps>(m, "Steps").def_readonly("end", &Steps::end).def("contains", &Steps::contains);
+  py::class_<Steps>(m, "Steps")
+      .def_readonly("begin", &Steps::begin)
+      .def_readonly("end", &Steps::end)
+      .def("contains", &Steps::contains);
   py::class_<Run>(m, "Run")
       .def(py::init<>())
       .def_readwrite("id", &Run::id)
@@ -45,6 +53,8 @@ void bind_run(py::module_& m) {
   m.def("new_run_id", &new_run_id);
   m.def("step_path", &step_path);
   m.def("covers", &covers);
+  m.def("describe_ranks", &describe_ranks);
+  m.def("new_incomplete_mark", &new_incomplete_mark);
   m.def(
       "wait_for_ranks",
       [](const std::filesystem::path& folder, int step, int world_size, int seconds) {
@@ -58,6 +68,18 @@ void bind_run(py::module_& m) {
                       const std::string& layout, int rank, int world_size) {
         load_weight(plan, name, {local.detach(), parse_layout(layout)}, rank, world_size);
       });
+}
+
+/// `_core` borrows the team from the capsule.
+py::capsule team_of(const c10::intrusive_ptr<c10d::ProcessGroup>& group, const std::string& device,
+                    std::chrono::milliseconds timeout) {
+  static constexpr const char* kName = "ttrace.Team";
+  auto team = group_team(group, c10::Device(device), timeout);
+  py::capsule capsule(team.get(), kName, [](PyObject* self) {
+    delete static_cast<Team*>(PyCapsule_GetPointer(self, kName));
+  });
+  std::ignore = team.release();
+  return capsule;
 }
 
 Record make_record(std::string module, const std::string& role, std::string path,
@@ -149,5 +171,6 @@ void bind_tracer(py::module_& m) {
 PYBIND11_MODULE(_capture, m) {
   py::register_local_exception_translator(ttrace::translate);
   ttrace::bind_run(m);
+  m.def("team_of", &ttrace::team_of);
   ttrace::bind_tracer(m);
 }

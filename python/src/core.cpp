@@ -1,10 +1,11 @@
-// Binds the part of ttrace that needs no torch: comparing, reading and calibrating traces.
+// Binds the part of ttrace that needs no torch: comparing, reading and calibrating.
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
 #include <mutex>
 
+#include "live_run.h"
 #include "translate.h"
 #include "ttrace/compare.h"
 #include "ttrace/reader.h"
@@ -21,27 +22,78 @@ using NoGil = py::call_guard<py::gil_scoped_release>;
 
 Rules rules_from(const std::optional<Path>& path) { return path ? Rules::load(*path) : Rules(); }
 
-/// The report as JSON and as text.
-std::pair<py::bytes, py::bytes> compare_traces(const Path& reference, const Path& candidate,
-                                               const std::optional<Path>& rules,
-                                               const std::optional<std::string>& steps,
-                                               std::optional<double> rate) {
+CompareOptions options_from(const std::optional<Path>& rules,
+                            const std::optional<std::string>& steps, std::optional<double> rate) {
+  CompareOptions options{.rules = rules_from(rules)};
+  if (steps) options.steps = parse_steps(*steps);
+  if (rate && !(*rate > 0 && *rate < 1)) {
+    throw Error(std::to_string(*rate) + " is not a false-alarm rate", {},
+                "give a share between 0 and 1, such as 1e-3");
+  }
+  if (rate) options.false_alarm_rate = *rate;
+  return options;
+}
+
+/// A report as JSON and as text.
+using Rendered = std::pair<py::bytes, py::bytes>;
+
+/// Makes a report without the GIL.
+Rendered render(const std::function<Report()>& make) {
   std::string json;
   std::string text;
   {
     const py::gil_scoped_release released;
-    CompareOptions options{.rules = rules_from(rules)};
-    if (steps) options.steps = parse_steps(*steps);
-    if (rate && !(*rate > 0 && *rate < 1)) {
-      throw Error(std::to_string(*rate) + " is not a false-alarm rate", {},
-                  "give a share between 0 and 1, such as 1e-3");
-    }
-    if (rate) options.false_alarm_rate = *rate;
-    const Report report = compare(reference, candidate, options);
+    const Report report = make();
     json = to_json(report);
     text = to_text(report);
   }
   return {py::bytes(json), py::bytes(text)};
+}
+
+Rendered incomparable(const Problem& problem) {
+  return render([&] { return Report{.problem = problem}; });
+}
+
+Rendered compare_traces(const Path& reference, const Path& candidate,
+                        const std::optional<Path>& rules, const std::optional<std::string>& steps,
+                        std::optional<double> rate) {
+  return render([&] { return compare(reference, candidate, options_from(rules, steps, rate)); });
+}
+
+/// What `_capture` has put into a capsule. The two modules may be built with different pybind11s.
+template <typename Content>
+Content& inside(const py::object& capsule, const char* name) {
+  void* content = PyCapsule_GetPointer(capsule.ptr(), name);
+  if (content == nullptr) throw py::error_already_set();
+  return *static_cast<Content*>(content);
+}
+
+void bind_live(py::module_& m) {
+  py::class_<LiveRun>(m, "LiveRun", py::module_local())
+      .def(py::init([](const Path& reference, const std::optional<Path>& rules,
+                       const std::optional<std::string>& steps, std::optional<double> rate) {
+        const py::gil_scoped_release released;
+        return std::make_unique<LiveRun>(reference, options_from(rules, steps, rate));
+      }))
+      .def("steps",
+           [](const LiveRun& run) { return std::pair(run.steps().begin, run.steps().end); })
+      .def("undecided", &LiveRun::undecided)
+      .def("before_any_step", [](const LiveRun& run) { return incomparable(run.steps_remain()); })
+      .def("if_it_goes_on",
+           [](const LiveRun& run) {
+             const auto problem = run.if_it_goes_on();
+             return problem ? std::optional(incomparable(*problem)) : std::nullopt;
+           })
+      .def("add", [](LiveRun& run, const py::object& step, const py::object& team) {
+        LoneRank alone;
+        Team& ranks = team.is_none() ? alone : inside<Team>(team, "ttrace.Team");
+        auto& held = inside<HeldStep>(step, "ttrace.HeldStep");
+        return render([&] { return run.add(std::move(held), ranks); });
+      });
+  m.def("incomparable",
+        [](std::string summary, std::vector<std::string> evidence, std::string help) {
+          return incomparable({std::move(summary), std::move(evidence), std::move(help)});
+        });
 }
 
 void calibrate_steps(const Path& folder, const std::string& command,
@@ -110,4 +162,5 @@ PYBIND11_MODULE(_core, m) {
   m.def("compare", &ttrace::compare_traces);
   m.def("calibrate", &ttrace::calibrate_steps, ttrace::NoGil());
   ttrace::bind_reader(m);
+  ttrace::bind_live(m);
 }

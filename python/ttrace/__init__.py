@@ -21,12 +21,13 @@ from ttrace._report import (
     Strength,
 )
 from ttrace._tap import tap
-from ttrace._trace import trace
+from ttrace._trace import LiveCheck, trace
 
 __all__ = [
     "Comparison",
     "Coverage",
     "Finding",
+    "LiveCheck",
     "MatchError",
     "Operation",
     "Problem",

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
 import os
 import shlex
 import shutil
@@ -13,20 +12,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
-import torch.distributed as dist
-
-from ttrace import _dropout, _megatron, _pytorch
-from ttrace._errors import error
-from ttrace._model import Model
-from ttrace._modules import ModuleHooks
+from ttrace import _dropout, _meeting, _megatron, _pytorch
+from ttrace._capturing import Capturing, left_by, new_tracer
+from ttrace._errors import TraceError, error
+from ttrace._mark import Mark
+from ttrace._model import Model, Weight
 from ttrace._native import capture
-from ttrace._optimizers import OptimizerHooks
 from ttrace._selection import Selection
-from ttrace._trace import notice
+from ttrace._trace import DEFAULT_POLICY, Policy, notice
 
 _WAIT_SECONDS = 600
-_LIBRARIES = {"torch": "torch", "megatron.core": "megatron-core", "transformers": "transformers"}
 
 
 @dataclasses.dataclass
@@ -35,10 +30,15 @@ class Session:
 
     folder: Path
     run: Any
+    series: str = dataclasses.field(default_factory=lambda: _meeting.new_series("trace"))
     blocks: int = 0
     inside: bool = False
     parameters: Any = dataclasses.field(default_factory=weakref.WeakValueDictionary)  # By id.
-    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    obstacle: TraceError | None = None  # Why no step can be traced.
+    begun: bool = False  # This rank has made a step's file.
+    failed: bool = False  # And the job has gone on.
+    apart: bool = False  # The ranks once failed to meet, and no longer try.
+    mark: Mark | None = None
 
 
 class Abandoned(BaseException):
@@ -50,47 +50,51 @@ _sessions: dict[tuple[int, Path], Session] = {}
 
 def open_session(folder: Path, steps: str | None) -> Session:
     """Joins the folder's run, or starts one of the given steps."""
-    run = capture.read_run(folder)
+    run, obstacle = None, None
+    try:
+        run = capture.read_run(folder)
+    except TraceError as failure:
+        obstacle = failure
     if run is None:
         run = capture.Run()
-        run.id = capture.new_run_id()
+        run.id = _meeting.first_said("run", capture.new_run_id())
         run.command = shlex.join(sys.argv)
         if steps is not None:
             run.steps = capture.parse_steps(str(steps))
-        if _pytorch.world()[1] > 1:  # The first rank to ask names the run. None has to wait.
-            store = dist.distributed_c10d._get_default_store()
-            run.id = store.compare_set("ttrace/run", "", run.id).decode()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as failure:
-        raise error(
-            f"cannot create the folder {folder}", str(failure), advice="trace to another one"
-        ) from None
-    session = Session(folder, run)
-    for module, distribution in {"ttrace": "ttrace-torch", **_LIBRARIES}.items():
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            if module in sys.modules:
-                session.versions[f"version:{module}"] = importlib.metadata.version(distribution)
+    return Session(folder, run, obstacle=obstacle)
+
+
+def _session_for(folder: Path, steps: str | None, model: Any) -> Session:
+    """A folder that has all its steps may be used for a new run, as by a notebook's cell. That
+    run's blocks must not pass for later steps of the old one, whose trace would then be judged."""
+    key = (os.getpid(), folder)
+    old, obstacle = _sessions.get(key), None
+    if old is not None:
+        end, rank = old.run.steps.end, _pytorch.world()[0]
+        if old.blocks < end or os.path.exists(folder / "run.json"):
+            return old
+        whole = os.path.exists(capture.step_path(folder, end - 1, rank))
+        if whole and _has_trained(old, model):
+            notice(f"{folder} has its steps, so later blocks are not traced")
+            return old
+        if whole:
+            obstacle = error(
+                f"{folder} already holds a trace, of another model",
+                advice="trace to a new folder, or remove that one first",
+            )
+        elif not old.begun or any(folder.glob(f"step*-rank{rank}.h5*")):
+            return old
+    parameters = Model(model).parameters
+    session = _sessions[key] = open_session(folder, steps)
+    session.obstacle = obstacle or session.obstacle
+    session.parameters.update((id(weight.tensor), weight.tensor) for weight in parameters)
     return session
 
 
-def _starts_over(session: Session, model: Any) -> bool:
-    """Whether a folder that has all its steps is used for a new run, as by a notebook's cell. That
-    run's blocks must not pass for later steps of the old one, whose trace would then be judged."""
-    end = session.run.steps.end
-    if session.blocks < end or capture.read_run(session.folder) is not None:
-        return False
-    if not Path(capture.step_path(session.folder, end - 1, _pytorch.world()[0])).exists():
-        return not session.folder.exists() or not any(session.folder.iterdir())
+def _has_trained(session: Session, model: Any) -> bool:
     chunks = model if isinstance(model, (list, tuple)) else [model]
     known = (id(p) in session.parameters for chunk in chunks for p in chunk.parameters())
-    if next(known, True) or any(known):
-        notice(f"{session.folder} has its steps, so later blocks are not traced")
-        return False
-    raise error(
-        f"{session.folder} already holds a trace, of another model",
-        advice="trace to a new folder, or remove that one first",
-    )
+    return next(known, True) or any(known)
 
 
 @contextlib.contextmanager
@@ -100,38 +104,44 @@ def block(
     folder: Path,
     steps: str | None,
     selection: Selection,
+    policy: Policy = DEFAULT_POLICY,
     *,
     stops: bool = False,
 ) -> Iterator[None]:
     """The next step of the folder's run. The process ends with it if the run must not go on."""
-    key = (os.getpid(), folder)
-    if key not in _sessions or _starts_over(_sessions[key], model):
-        _sessions[key] = open_session(folder, steps)
-        _sessions[key].parameters.update((id(w.tensor), w.tensor) for w in Model(model).parameters)
-    session = _sessions[key]
+    session = _session_for(folder, steps, model)
     if session.inside:
         raise error("ttrace.trace blocks cannot be nested", advice="put one around each step")
     run, rank = session.run, _pytorch.world()[0]
+    stops = stops or run.stops or run.altered
+    if stops:  # Such a run is there for its trace alone.
+        policy = dataclasses.replace(policy, goes_on=False)
     try:
-        with next_step(session, model, optimizer, selection):
+        with next_step(session, model, optimizer, selection, policy):
             yield
     except Abandoned:
-        Path(f"{capture.step_path(folder, session.blocks - 1, rank)}.part").unlink(missing_ok=True)
+        _unfinished(session, session.blocks - 1, rank).unlink(missing_ok=True)
         return
     except BaseException:
         if run.altered:
             traceback.print_exc()
             end_process(1)
         raise
-    if (run.altered or run.stops or stops) and session.blocks == run.steps.end:
-        # A rank that left first would break the others' last collectives.
-        wait_for_ranks(session)
+    if stops and session.blocks == run.steps.end:
+        if session.apart:  # A rank that left first would break the others' last collectives.
+            wait_for_ranks(session)
         notice("the check needs no more steps, so this run ends here, before it can save anything")
         end_process(0)
 
 
 @contextlib.contextmanager
-def next_step(session: Session, model: Any, optimizer: Any, selection: Selection) -> Iterator[None]:
+def next_step(
+    session: Session,
+    model: Any,
+    optimizer: Any,
+    selection: Selection,
+    policy: Policy = DEFAULT_POLICY,
+) -> Iterator[None]:
     """Counts the step, and alters and traces it as the run asks."""
     step, run = session.blocks, session.run
     session.blocks += 1
@@ -142,11 +152,113 @@ def next_step(session: Session, model: Any, optimizer: Any, selection: Selection
         with contextlib.ExitStack() as stack:
             if run.without_dropout:
                 _dropout.turn_off(Model(model), stack)
-            if run.steps.contains(step) or run.jittered:
-                stack.enter_context(_traced(session, step, Model(model), optimizer, selection))
+            traced = run.steps.contains(step) or run.jittered
+            if traced or step == 0:  # A folder that is of no use shows in the first block.
+                outcome = _marking if policy.goes_on else _raising
+                capturing = stack.enter_context(Capturing(run, step))
+                with capturing.guarded():
+                    _prepare(session, policy)
+                if traced:
+                    capturing.begin(
+                        model, optimizer, selection, lambda w: _tracer(session, step, w)
+                    )
+                stack.enter_context(outcome(session, step, capturing, policy))
             yield
     finally:
         session.inside = False
+
+
+def _prepare(session: Session, policy: Policy) -> None:
+    try:
+        session.folder.mkdir(parents=True, exist_ok=True)
+    except OSError as failure:
+        raise error(
+            f"cannot create the folder {session.folder}",
+            str(failure),
+            advice="trace to another one",
+        ) from None
+    if policy.goes_on and session.mark is None:
+        session.mark = Mark(session.folder, session.run.steps)
+    if session.obstacle is not None:
+        raise TraceError(str(session.obstacle))
+
+
+@contextlib.contextmanager
+def _raising(session: Session, step: int, capturing: Capturing, policy: Policy) -> Iterator[None]:
+    """Raises any rank's failure on all of them, once none can be in the step's collectives."""
+    rank, ranks = _pytorch.world()
+    captured, stored = (
+        _meeting.Meeting(f"{session.series}/{point}", step, policy.timeout)
+        for point in ("captured", "stored")
+    )
+
+    def meet(meeting: _meeting.Meeting) -> None:
+        failure = None
+        if capturing.failure is not None:
+            failure = meeting.excuse(capturing.failure)
+        elif not session.apart:
+            failure = meeting.attend()
+        if isinstance(failure, _meeting.LateError):
+            session.apart = True
+            notice(f"{failure}\nttrace: the ranks go on, and no longer wait for one another")
+        elif failure is not None:
+            capturing.release()
+            if session.begun and not os.path.exists(capture.step_path(session.folder, step, rank)):
+                with contextlib.suppress(OSError):  # Else the trace might look merely short.
+                    _unfinished(session, step, rank).touch()
+            raise failure
+
+    if ranks == 1:
+        meet(captured)
+    _meeting.introduce()
+    try:
+        yield
+    except BaseException as exception:
+        if not capturing.forked and not isinstance(exception, Abandoned):
+            captured.excuse(left_by(exception, step))
+        raise
+    if capturing.forked:
+        return
+    # First, so that two jobs which each got some of a folder's names make no step together.
+    meet(captured)
+    capturing.commit()
+    meet(stored)
+
+
+@contextlib.contextmanager
+def _marking(session: Session, step: int, capturing: Capturing, _: Policy) -> Iterator[None]:
+    """Ends this rank's tracing at its first failure, and waits for no other rank."""
+    try:
+        yield
+        if not capturing.forked:
+            capturing.commit()
+    except BaseException as exception:
+        capturing.failure = capturing.failure or left_by(exception, step)
+        raise
+    finally:
+        capturing.release()
+        if not capturing.forked:
+            _update_mark(session, step, capturing.failure)
+
+
+def _update_mark(session: Session, step: int, failure: TraceError | None) -> None:
+    if failure is None:
+        if session.mark is not None and step == session.run.steps.end - 1:
+            session.mark.lift()
+    elif not session.failed:
+        session.failed = True
+        session.obstacle = TraceError(str(failure))
+        state = "is marked as incomplete"
+        if session.mark is None:
+            state = "could not be marked, and holds nothing of this rank's"
+        else:
+            session.mark.keep(failure)
+        text = f"rank {_pytorch.world()[0]} goes on untraced; {session.folder} {state}"
+        print(f"ttrace: {text}\n{failure}", file=sys.stderr, flush=True)
+
+
+def _unfinished(session: Session, step: int, rank: int) -> Path:
+    return Path(f"{capture.step_path(session.folder, step, rank)}.part")
 
 
 def wait_for_ranks(session: Session) -> None:
@@ -171,37 +283,13 @@ def _load_weights(model: Model, optimizer: Any, folder: Path) -> None:
         optimizer.reload_model_params()
 
 
-def _refuse_what_cannot_be_traced(model: Model, optimizer: Any) -> None:
-    if optimizer is not None and not callable(getattr(optimizer, "step", None)):
-        raise error(
-            "the second argument of ttrace.trace is no optimizer",
-            f"it is a {type(optimizer).__name__}, which has no step()",
-            advice="pass one optimizer, or none; those of torch.optim are found without being named",
-        )
-    if _megatron.uses_cuda_graphs(model):
-        raise error(
-            "cannot trace a model that replays CUDA graphs, because they skip hooks",
-            advice="run the check with --cuda-graph-impl none",
-        )
-    if _megatron.shards_gradients(model) and not _megatron.is_optimizer(optimizer):
-        raise error(
-            "only the distributed optimizer knows which gradients are valid on this rank",
-            advice="pass it: ttrace.trace(model, optimizer)",
-        )
-    if any(hasattr(part.module, "_fsdp_wrapped_module") for part in model.parts):
-        raise error(
-            "cannot trace FullyShardedDataParallel (FSDP1), which flattens its parameters",
-            advice="use torch.distributed.fsdp.fully_shard (FSDP2)",
-        )
-
-
-def _outsiders(model: Model, optimizer: Any) -> dict[str, str]:
-    """How many tensors a torch optimizer trains that are no parameters of the model."""
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        return {}
-    held = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-    count = len(held - {id(weight.tensor) for weight in model.parameters})
-    return {"outside_parameters": str(count)} if count else {}
+def _tracer(session: Session, step: int, weights: list[Weight]) -> Any:
+    stored = session.run.steps.contains(step)
+    if stored:
+        _check_space(session, step, sum(_pytorch.unwrap(w.tensor)[0].numel() for w in weights))
+    tracer = new_tracer(session.folder, session.run, step)
+    session.begun = session.begun or stored
+    return tracer
 
 
 def _check_space(session: Session, step: int, elements: int) -> None:
@@ -219,46 +307,3 @@ def _check_space(session: Session, step: int, elements: int) -> None:
         )
     if needed > 1e9 and not earlier.exists():
         notice(f"each step takes about {needed / 1e9:.1f} GB, plus its activations")
-
-
-@contextlib.contextmanager
-def _traced(
-    session: Session, step: int, model: Model, optimizer: Any, selection: Selection
-) -> Iterator[None]:
-    _refuse_what_cannot_be_traced(model, optimizer)
-    rank, world_size = _pytorch.world()
-    weights = [weight for weight in model.parameters if selection.has(weight.name)]
-    if session.run.steps.contains(step):
-        _check_space(session, step, sum(_pytorch.unwrap(w.tensor)[0].numel() for w in weights))
-
-    tracer = capture.Tracer(
-        session.folder, session.run, step, rank, _pytorch.unwrap, _pytorch.user_line
-    )
-    modules = ModuleHooks(tracer, model, selection)
-    optimizers = OptimizerHooks(tracer, weights, modules.record_unused_weights)
-    with contextlib.ExitStack() as undo:
-        if any(map(_pytorch.is_compiled, [*model.wrappers, *(p.module for p in model.parts)])):
-            notice("torch.compile skips hooks, so the traced steps run eagerly")
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
-        modules.attach(undo)
-        optimizers.attach(optimizer, undo)
-        tracer.observe(True)
-        undo.callback(tracer.observe, False)
-        yield
-    modules.record_unused_weights()
-    optimizers.record_unstepped()
-
-    names = [part.name for part in model.parts] + [weight.name for weight in model.parameters]
-    facts = {
-        "command": session.run.command,
-        **session.versions,
-        **selection.facts(names),
-        **{f"alias:{name}": first for name, first in model.aliases.items()},
-        **_megatron.facts(model),
-        **_outsiders(model, optimizer),
-        **_pytorch.facts(part.module for part in model.parts),
-        **modules.facts,
-        **optimizers.facts,
-    }
-    axes = _megatron.axes() or _pytorch.axes(model.wrappers)
-    tracer.commit(session.run, step, rank, world_size, axes, facts)

@@ -41,8 +41,7 @@ def compare(
     from ttrace import _core
 
     chosen = None if steps is None else str(steps)
-    as_json, as_text = _core.compare(reference, candidate, rules, chosen, false_alarm_rate)
-    return parse_report(as_json.decode(), as_text.decode(errors="replace"))
+    return parse_report(_core.compare(reference, candidate, rules, chosen, false_alarm_rate))
 
 
 def assert_match(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 _Path: TypeAlias = str | PathLike[str]
+_Rendered: TypeAlias = tuple[bytes, bytes]
 
 class WholeTensor:
     @property
@@ -23,6 +24,17 @@ class Reader:
         self, name: str, step: int, microbatch: int | None, replica: int | None, widen: bool, /
     ) -> WholeTensor: ...
 
+class LiveRun:
+    def __init__(
+        self, reference: _Path, rules: _Path | None, steps: str | None, rate: float | None, /
+    ) -> None: ...
+    def steps(self) -> tuple[int, int]: ...
+    def undecided(self) -> bool: ...
+    def before_any_step(self) -> _Rendered: ...
+    def if_it_goes_on(self) -> _Rendered | None: ...
+    def add(self, step: object, team: object, /) -> _Rendered: ...
+
+def incomparable(summary: bytes, evidence: list[bytes], help: bytes, /) -> _Rendered: ...
 def compare(
     reference: _Path,
     candidate: _Path,
@@ -30,7 +42,7 @@ def compare(
     steps: str | None,
     false_alarm_rate: float | None,
     /,
-) -> tuple[bytes, bytes]: ...
+) -> _Rendered: ...
 def calibrate(
     folder: _Path,
     command: str,

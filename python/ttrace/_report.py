@@ -148,8 +148,9 @@ def _comparison(keys: dict[str, Any]) -> Comparison:
     return _make(Comparison, keys, **nested)
 
 
-def parse_report(as_json: str, as_text: str) -> Report:
-    """Takes one report in both of its renderings."""
+def parse_report(rendered: tuple[bytes, bytes]) -> Report:
+    """Takes one report as JSON and as text."""
+    as_json, as_text = rendered[0].decode(), rendered[1].decode(errors="replace")
     keys = json.loads(as_json)
     strength, coverage = keys["strength"], keys["coverage"]
     noisy = [(tensor["step"], tensor["tensor"]) for tensor in strength["noisy"]]

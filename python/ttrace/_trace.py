@@ -2,20 +2,44 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, Protocol, TypedDict, overload
 
 from ttrace import _startup
+from ttrace._errors import error
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     import torch
+    from typing_extensions import Unpack
+
+    from ttrace._report import Report
 
 _said: set[str] = set()
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """The `on_error` and `timeout` arguments of `trace`."""
+
+    goes_on: bool = False
+    timeout: float = 300.0
+
+
+DEFAULT_POLICY = Policy()
+
+
+def _policy(on_error: str, timeout: float) -> Policy:
+    if on_error not in ("raise", "continue"):
+        raise error(f"{on_error!r} is no value of on_error", advice='use "raise" or "continue"')
+    if not isinstance(timeout, (int, float)) or not 0 < timeout <= 1e6:
+        raise error(f"{timeout!r} is no timeout", advice="give seconds, up to a million")
+    return Policy(on_error == "continue", timeout)
 
 
 def notice(text: str) -> None:
@@ -30,6 +54,46 @@ def notice(text: str) -> None:
         print(f"ttrace: {text}", file=sys.stderr, flush=True)
 
 
+class LiveCheck(Protocol):
+    """What `with ttrace.trace(..., against=...) as check` gives: one object for all its blocks."""
+
+    @property
+    def report(self) -> Report:
+        """The same on every rank. It is a match only once the last step has been compared."""
+
+    @property
+    def done(self) -> bool:
+        """Whether no step is left to compare."""
+
+
+class _Common(TypedDict, total=False):
+    steps: str | None
+    include: str | Sequence[str]
+    exclude: str | Sequence[str]
+    level: Literal["modules", "layers"]
+    on_error: Literal["raise", "continue"]
+    timeout: float
+    rules: str | os.PathLike[str] | None
+    false_alarm_rate: float | None
+
+
+@overload
+def trace(
+    model: torch.nn.Module | Sequence[torch.nn.Module],
+    optimizer: object | None = None,
+    *,
+    against: str | os.PathLike[str],
+    **options: Unpack[_Common],
+) -> AbstractContextManager[LiveCheck]: ...
+@overload
+def trace(
+    model: torch.nn.Module | Sequence[torch.nn.Module],
+    optimizer: object | None = None,
+    *,
+    path: str | os.PathLike[str] | None = None,
+    against: str | os.PathLike[str] | None = None,
+    **options: Unpack[_Common],
+) -> AbstractContextManager[LiveCheck | None]: ...
 def trace(
     model: torch.nn.Module | Sequence[torch.nn.Module],
     optimizer: object | None = None,
@@ -39,7 +103,12 @@ def trace(
     include: str | Sequence[str] = (),
     exclude: str | Sequence[str] = (),
     level: Literal["modules", "layers"] = "modules",
-) -> AbstractContextManager[None]:
+    on_error: Literal["raise", "continue"] = "raise",
+    timeout: float = DEFAULT_POLICY.timeout,
+    against: str | os.PathLike[str] | None = None,
+    rules: str | os.PathLike[str] | None = None,
+    false_alarm_rate: float | None = None,
+) -> AbstractContextManager[LiveCheck | None]:
     """Traces the training step that runs inside the `with` block.
 
     Args:
@@ -49,15 +118,35 @@ def trace(
         path: The trace's folder. The default is the one that `ttrace record` or `ttrace check`
             hands down. With neither, tracing is off.
         steps: Which blocks to trace, as "A:B", where no `ttrace` command has chosen them. The
-            default is the first two.
+            default is the first two, or with `against` all of the reference's.
         include: Patterns of the modules to capture, with all that lies in them. The default is all.
         exclude: Patterns of the modules to leave out, with all that lies in them.
         level: "layers" captures activations only down to the boundaries of the repeated layers.
+        on_error: What follows if tracing fails on any rank. "raise" raises one error on all of
+            them. "continue" lets training go on, and marks the trace so that it cannot pass.
+        timeout: How many seconds a rank waits for the others at the end of a traced block.
+        against: The folder of a reference. Each step is then compared with it as its block ends,
+            and no trace is written. The block gives a `LiveCheck`.
+        rules: A rules file for that comparison.
+        false_alarm_rate: As for `compare`.
 
     Raises:
-        TraceError: The step could not be traced or stored.
+        TraceError: The step could not be traced, stored or checked. A divergence raises nothing.
     """
     _startup.stand_down()
+    policy = _policy(on_error, timeout)
+    if against is not None:
+        if path or not os.fspath(against):
+            raise error(
+                "a live check needs a reference's folder, and writes no trace",
+                f"it got against={against!r} and path={path!r}",
+                advice="pass path= to record a trace, or against= to check with one",
+            )
+        from ttrace import _live, _selection
+
+        request = _live.Request.of(against, rules, steps, false_alarm_rate)
+        selection = _selection.Selection(include, exclude, level)
+        return _live.block(model, optimizer, request, selection, policy)
     folder = path or os.environ.get("TTRACE_DIR")
     if not folder:
         notice("tracing is off; run this under `ttrace record` or `ttrace check`, or pass path=")
@@ -66,4 +155,4 @@ def trace(
     from ttrace import _block, _selection
 
     selection = _selection.Selection(include, exclude, level)
-    return _block.block(model, optimizer, Path(folder).absolute(), steps, selection)
+    return _block.block(model, optimizer, Path(folder).absolute(), steps, selection, policy)

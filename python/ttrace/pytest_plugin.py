@@ -127,5 +127,6 @@ def _run_check(arguments: list[str], launch: "Launch", folder: Path) -> Report:
             f"`ttrace check` ended with status {check.returncode} and no report",
             advice="see the captured standard error",
         )
-    as_text = (folder / "report.txt").read_text(errors="replace")
-    return parse_report((folder / "report.json").read_text(encoding="utf-8"), as_text)
+    return parse_report(
+        ((folder / "report.json").read_bytes(), (folder / "report.txt").read_bytes())
+    )

@@ -142,6 +142,17 @@ class Lab:
         reference = self.reference(script, common, calibrate=calibrate)
         return self.compare(reference, self.record(script, ranks, f"{common} {flags}"))
 
+    def live(self, reference, script, ranks=1, flags=""):
+        """Runs a script as a live check, and asserts that all ranks got the same report."""
+        folder = self.new_path()
+        paths = shlex.join(map(str, (reference, folder, script)))
+        result = self.run(SUPPORT / "live_script.py", ranks, f"{paths} {flags}")
+        assert result.status == 0, result.text
+        [text] = {(folder / f"{rank}.json").read_text() for rank in range(ranks)}
+        report = json.loads(text)
+        status = ["match", "diverged", "incomparable"].index(report["verdict"])
+        return Result(status, result.text, report)
+
     def rules(self, text):
         path = self.new_path()
         path.write_text(text)

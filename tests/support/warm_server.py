@@ -36,6 +36,10 @@ def run_rank(request, rank, port, output):
     status = 0
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as request_to_exit:
+        if request_to_exit.code:
+            traceback.print_exc()
+            status = 1
     except BaseException:
         traceback.print_exc()
         status = 1

@@ -1,0 +1,217 @@
+"""The hooks and the tracer of one block, wherever its tensors go."""
+
+import contextlib
+import functools
+import importlib.metadata
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ttrace import _megatron, _pytorch
+from ttrace._errors import TraceError, error
+from ttrace._model import Model, Weight
+from ttrace._modules import ModuleHooks
+from ttrace._native import capture
+from ttrace._optimizers import OptimizerHooks
+from ttrace._selection import Selection
+from ttrace._trace import notice
+
+_DISTRIBUTIONS = {
+    "ttrace": "ttrace-torch",
+    "torch": "torch",
+    "megatron.core": "megatron-core",
+    "transformers": "transformers",
+}
+
+_open: list["Capturing"] = []
+
+
+class Capturing:
+    """Lives for one block. Its first failure is kept and not raised, because a rank that left in
+    the middle of a step would leave the others waiting in a collective."""
+
+    def __init__(self, run: Any, step: int) -> None:
+        self.failure: TraceError | None = None
+        self.forked = False  # This is a child's copy, and the step is the parent's affair.
+        self._run = run
+        self._step = step
+        self._hooks = contextlib.ExitStack()
+        self._tracer: Any = None
+        self._finish: Callable[[], Any] = lambda: None
+
+    def __enter__(self) -> "Capturing":
+        _open.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _open.remove(self)
+        self.release()
+
+    def release(self) -> None:
+        """Removes every hook and frees the tracer's memory, whoever still refers to this object."""
+        self._finish = lambda: None
+        try:
+            self._hooks.close()
+        finally:
+            if self._tracer is not None:
+                self._tracer.abandon()
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Keeps what the enclosed code raises as `failure`."""
+        try:
+            yield
+        except TraceError as failure:
+            self.failure = self.failure or failure
+        except Exception as cause:
+            if self.failure is None:
+                summary = f"cannot trace step {self._step}"
+                self.failure = error(summary, describe(cause), advice="see the error above it")
+                self.failure.__cause__ = cause
+
+    def begin(
+        self,
+        model: Any,
+        optimizer: Any,
+        selection: Selection,
+        tracer: Callable[[list[Weight]], Any],
+    ) -> None:
+        """Hooks the model. `tracer` makes the tracer for the weights that are to be captured."""
+        with self.guarded():
+            walked = Model(model)
+            _refuse_what_cannot_be_traced(walked, optimizer)
+            weights = [weight for weight in walked.parameters if selection.has(weight.name)]
+            if self.failure is None:
+                with self.guarded():
+                    self._tracer = tracer(weights)
+            if self.failure is not None:
+                # Hooks that keep nothing, so that this rank runs the code that the others run.
+                weights, selection = [], Selection((), "*", "layers")
+                self._tracer = new_tracer(None, capture.Run(), -1)
+            self._attach(walked, optimizer, selection, weights)
+
+    def commit(self) -> Any:
+        """Ends the step, unless it has failed. Returns it if it is held in memory."""
+        held = None
+        if self.failure is None:
+            with self.guarded():
+                self._hooks.close()
+                held = self._finish()
+        self.release()
+        return held
+
+    def _attach(
+        self, model: Model, optimizer: Any, selection: Selection, weights: list[Weight]
+    ) -> None:
+        tracer, undo = self._tracer, self._hooks
+        modules = ModuleHooks(tracer, model, selection)
+        optimizers = OptimizerHooks(tracer, weights, modules.record_unused_weights)
+        if any(map(_pytorch.is_compiled, [*model.wrappers, *(p.module for p in model.parts)])):
+            notice("torch.compile skips hooks, so the traced steps run eagerly")
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        modules.attach(undo)
+        optimizers.attach(optimizer, undo)
+        tracer.observe(True)
+        undo.callback(tracer.observe, False)
+
+        def finish() -> Any:
+            modules.record_unused_weights()
+            optimizers.record_unstepped()
+            facts = _facts(self._run, model, optimizer, selection) | modules.facts
+            axes = _megatron.axes() or _pytorch.axes(model.wrappers)
+            place = (self._step, *_pytorch.world())
+            return tracer.commit(self._run, *place, axes, facts | optimizers.facts)
+
+        self._finish = finish
+
+
+def _forget_in_child() -> None:
+    for capturing in reversed(_open):
+        capturing.forked = True
+        capturing.release()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def new_tracer(folder: object, run: Any, step: int, most_bytes: int = sys.maxsize) -> Any:
+    """If there is no folder, one that holds the step in memory, up to `most_bytes`."""
+    rank = _pytorch.world()[0]
+    return capture.Tracer(folder, run, step, rank, _pytorch.unwrap, _pytorch.user_line, most_bytes)
+
+
+def describe(exception: BaseException) -> str:
+    """The exception's type and first line."""
+    first_line = str(exception).partition("\n")[0]
+    return f"{type(exception).__name__}: {first_line}".removesuffix(": ")
+
+
+def left_by(exception: BaseException, step: int) -> TraceError:
+    """What the others hear of a rank whose block ended in an exception."""
+    return error(
+        f"an exception ended step {step} early",
+        describe(exception),
+        advice="see that rank's traceback",
+    )
+
+
+@functools.cache
+def _version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _facts(run: Any, model: Model, optimizer: Any, selection: Selection) -> dict[str, str]:
+    names = [part.name for part in model.parts] + [weight.name for weight in model.parameters]
+    return {
+        "command": run.command,
+        "steps": f"{run.steps.begin}:{run.steps.end}",
+        **{
+            f"version:{module}": version
+            for module, distribution in _DISTRIBUTIONS.items()
+            if module in sys.modules and (version := _version(distribution))
+        },
+        **selection.facts(names),
+        **{f"alias:{name}": first for name, first in model.aliases.items()},
+        **_megatron.facts(model),
+        **_outsiders(model, optimizer),
+        **_pytorch.facts(part.module for part in model.parts),
+    }
+
+
+def _refuse_what_cannot_be_traced(model: Model, optimizer: Any) -> None:
+    if optimizer is not None and not callable(getattr(optimizer, "step", None)):
+        raise error(
+            "the second argument of ttrace.trace is no optimizer",
+            f"it is a {type(optimizer).__name__}, which has no step()",
+            advice="pass one optimizer, or none; those of torch.optim are found without being named",
+        )
+    if _megatron.uses_cuda_graphs(model):
+        raise error(
+            "cannot trace a model that replays CUDA graphs, because they skip hooks",
+            advice="run the check with --cuda-graph-impl none",
+        )
+    if _megatron.shards_gradients(model) and not _megatron.is_optimizer(optimizer):
+        raise error(
+            "only the distributed optimizer knows which gradients are valid on this rank",
+            advice="pass it: ttrace.trace(model, optimizer)",
+        )
+    if any(hasattr(part.module, "_fsdp_wrapped_module") for part in model.parts):
+        raise error(
+            "cannot trace FullyShardedDataParallel (FSDP1), which flattens its parameters",
+            advice="use torch.distributed.fsdp.fully_shard (FSDP2)",
+        )
+
+
+def _outsiders(model: Model, optimizer: Any) -> dict[str, str]:
+    """How many tensors a torch optimizer trains that are no parameters of the model."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return {}
+    held = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+    count = len(held - {id(weight.tensor) for weight in model.parameters})
+    return {"outside_parameters": str(count)} if count else {}

@@ -1,0 +1,39 @@
+"""One data-parallel MLP on any device: live_job.py DEVICE_TYPE {path|against} FOLDER [bug]"""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import ttrace
+
+kind, argument, folder, *bug = sys.argv[1:]
+device = torch.device(kind, int(os.environ["LOCAL_RANK"])) if kind == "cuda" else torch.device(kind)
+torch.get_device_module(kind).set_device(device)
+dist.init_process_group("nccl" if kind == "cuda" else "gloo")
+torch.manual_seed(0)
+layers = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 8)).to(device)
+model = nn.parallel.DistributedDataParallel(layers)
+optimizer = torch.optim.Adam(model.parameters())
+
+for step in range(2):
+    batch = torch.randn(16, 64, generator=torch.Generator().manual_seed(step))
+    with ttrace.trace(model, optimizer, **{argument: folder}) as check:
+        optimizer.zero_grad()
+        rows = batch.chunk(dist.get_world_size())[dist.get_rank()]
+        model(rows.to(device)).square().mean().backward()
+        if bug:
+            layers[2].weight.grad *= 2
+        optimizer.step()
+        # One of the job's own collectives is still under way as the block ends.
+        pending = dist.all_reduce(ones := torch.ones(1 << 20, device=device), async_op=True)
+    pending.wait()
+    assert ones[-1] == dist.get_world_size()
+
+if check:
+    found = [(finding.module, finding.phase) for finding in check.report.findings]
+    os.write(1, f"\nresult: {check.report.verdict} {found}\n".encode())
+dist.barrier()
+dist.destroy_process_group()
