@@ -42,8 +42,9 @@ class MpiTeam final : public Team {
   }
 
   void broadcast(std::span<std::byte> bytes, int root) override {
-    in_parts(bytes,
-             [&](void* data, int count) { MPI_Bcast(data, count, MPI_BYTE, root, MPI_COMM_WORLD); });
+    in_parts(bytes, [&](void* data, int count) {
+      MPI_Bcast(data, count, MPI_BYTE, root, MPI_COMM_WORLD);
+    });
   }
 
  private:

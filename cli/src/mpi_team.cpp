@@ -31,7 +31,8 @@ std::unique_ptr<Team> join_mpi_team(std::optional<bool> wanted) {
   // A module of its own, so that the program runs where there is no MPI.
   const auto folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
   const auto beside = folder / "libttrace_mpi.so";
-  const auto path = std::filesystem::exists(beside) ? beside : folder / "../lib" / beside.filename();
+  const auto path =
+      std::filesystem::exists(beside) ? beside : folder / "../lib" / beside.filename();
   const std::string advice =
       "install ttrace from source where `mpicc` is the launcher's MPI, or compare without mpirun";
   if (!std::filesystem::exists(path)) throw Error("this ttrace was built without MPI", {}, advice);
@@ -42,9 +43,10 @@ std::unique_ptr<Team> join_mpi_team(std::optional<bool> wanted) {
 
   std::unique_ptr<Team> team(reinterpret_cast<Team* (*)()>(join)());
   if (launched > 1 && team->size() != launched) {
-    throw Error("ttrace was built with another MPI than the one that launched it",
-                {fmt::format("{} ranks were launched, and its MPI sees {}", launched, team->size())},
-                advice);
+    throw Error(
+        "ttrace was built with another MPI than the one that launched it",
+        {fmt::format("{} ranks were launched, and its MPI sees {}", launched, team->size())},
+        advice);
   }
   return team;
 }

@@ -4,8 +4,6 @@
 #include <array>
 #include <set>
 
-
-
 namespace ttrace {
 namespace {
 
@@ -214,7 +212,5 @@ std::optional<Assembly> merge(std::span<const Assembly> parts, std::span<const d
   }
   return merged;
 }
-
-
 
 }  // namespace ttrace

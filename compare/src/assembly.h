@@ -74,6 +74,4 @@ struct Assembly {
 [[nodiscard]] std::optional<Assembly> merge(std::span<const Assembly> parts,
                                             std::span<const double> weights);
 
-
-
 }  // namespace ttrace

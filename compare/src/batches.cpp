@@ -16,6 +16,8 @@ constexpr double kIgnoredLabel = -100;
 constexpr std::size_t kKeptValues = 4096;
 /// Of all samples together. That search gives up long before it has seen so many.
 constexpr std::size_t kMostKeptValues = 1 << 22;
+/// With more rows, as when a model takes a flat list of tokens or points, a microbatch is a sample.
+constexpr std::int64_t kMostSamples = 1 << 17;
 
 /// The shards of the first stage that has the tensor.
 std::vector<Shard> entering(const Tensor& tensor) {
@@ -73,7 +75,8 @@ std::vector<std::map<int, int>> possible_replicas(int lanes) {
 /// So that runs in FP32 and in BF16 give a sample the same key.
 float rounded_to_bfloat16(double value) {
   const auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(value));
-  return std::isnan(value) ? NAN : std::bit_cast<float>((bits + 0x7fffU + (bits >> 16U & 1U)) & ~0xffffU);
+  return std::isnan(value) ? NAN
+                           : std::bit_cast<float>((bits + 0x7fffU + (bits >> 16U & 1U)) & ~0xffffU);
 }
 
 /// Some positions of one row of an input.
@@ -93,6 +96,10 @@ class Grid {
     length = shape.size() < 2 ? 1 : shape[1];
     width_ = element_count(shape) / std::max<std::int64_t>(rows * length, 1);
   }
+
+  /// All of it as one row with one position.
+  explicit Grid(const Assembly& assembly)
+      : rows(1), length(1), whole_(assembly), width_(element_count(assembly.shape)) {}
 
   /// The first value of a position.
   [[nodiscard]] double at(std::int64_t row, std::int64_t position) const {
@@ -136,7 +143,7 @@ class Grid {
   }
 
   mutable WholeReader whole_;
-  bool transposed_;
+  bool transposed_ = false;
   std::int64_t width_ = 0;
 };
 
@@ -153,8 +160,7 @@ std::vector<Slice> documents(const Grid& input, const Others& others, std::int64
   std::vector<Slice> found = {used};
   if (const auto ids = others.find("position_ids"); ids != others.end()) {
     for (auto position = used.begin + 1; position < used.end; ++position) {
-      if (ids->second.at(row, position) != 0 || ids->second.at(row, position - 1) == 0)
-        continue;
+      if (ids->second.at(row, position) != 0 || ids->second.at(row, position - 1) == 0) continue;
       found.back().end = position;
       found.push_back({position, used.end});
     }
@@ -320,17 +326,24 @@ std::optional<Contents> read_samples(const Catalog& catalog, const Reading& read
   const auto groups = contents.batches.group({.shards = shards});
   const auto others = first != nullptr ? labels_and_masks(catalog, *first, contents.batches)
                                        : std::vector<OtherInput>();
+  std::vector<Assembly> inputs;
+  std::int64_t rows = 0;
   for (std::size_t cell = 0; cell < groups.size(); ++cell) {
     if (first == nullptr) {  // Then only their order can pair the microbatches.
       contents.batches.samples.push_back({.cell = cell});
       contents.values.emplace_back();
       continue;
     }
-    const auto assembly = assemble(groups[cell], reading.guess);
+    auto assembly = assemble(groups[cell], reading.guess);
     if (!assembly || std::ssize(assembly->shape) <= reading.batch_dim) return std::nullopt;
-    const Grid input(*assembly, reading.batch_dim);
-    add_samples(contents, cell, input,
-                grids_of(others, cell, reading, input),
+    rows +=
+        std::min(assembly->shape[static_cast<std::size_t>(reading.batch_dim)], kMostSamples + 1);
+    inputs.push_back(std::move(*assembly));
+  }
+  for (std::size_t cell = 0; cell < inputs.size(); ++cell) {
+    const bool by_row = rows <= kMostSamples;
+    const Grid input = by_row ? Grid(inputs[cell], reading.batch_dim) : Grid(inputs[cell]);
+    add_samples(contents, cell, input, by_row ? grids_of(others, cell, reading, input) : Others(),
                 is_floating(first->dtype()));
   }
   std::set<std::uint64_t> keys;

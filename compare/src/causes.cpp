@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "explain.h"
-
 #include "regression.h"
 #include "scan.h"
 #include "ttrace/trace.h"
@@ -57,8 +56,7 @@ class Tests {
     std::erase_if(failing, [&](const Shard& shard) {
       return !std::ranges::binary_search(finding_.ranks, shard.rank);
     });
-    if (finding_.ranks.empty() || !is_zero(failing))
-      return zero_microbatch();
+    if (finding_.ranks.empty() || !is_zero(failing)) return zero_microbatch();
     const bool update = question_.reference->id.role == Role::update;
     return found(Cause::zeros,
                  fmt::format("{} is all zeros on {}", what_, describe_ranks(finding_.ranks)),
@@ -263,9 +261,7 @@ class Tests {
     const Alignment& all = fit_.alignment;
     for (const auto& link : all.links) {
       const auto& slots = all.candidate[link.candidate].slots;
-      const auto empty = [](const Slot& slot) {
-        return is_zero(slot.versions.front().holders);
-      };
+      const auto empty = [](const Slot& slot) { return is_zero(slot.versions.front().holders); };
       if (link.reference != fit_.copies.front().worst_part || slots.empty() ||
           all.candidate.size() < 2 || !std::ranges::all_of(slots, empty))
         continue;

@@ -74,8 +74,7 @@ std::optional<Finding> check_recomputation(const Step& step) {
       originals.try_emplace({shard.rank, shard.microbatch}, &shard);
     for (const Shard& again : tensor->recomputed) {
       const Shard* first = originals[{again.rank, again.microbatch}];
-      if (first == nullptr || first->record->checksum == again.record->checksum)
-        continue;
+      if (first == nullptr || first->record->checksum == again.record->checksum) continue;
       auto ours = alone(*first);
       auto theirs = alone(again);
       if (!ours || !theirs) continue;

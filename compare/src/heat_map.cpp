@@ -220,7 +220,8 @@ void add_heat_maps(const Step& step, std::vector<Finding>& findings) {
              to_string(o.id()) == finding.tensor;
     });
     if (outcome == step.outcomes.end()) continue;
-    finding.heat_map = HeatMapper(step.aligned(*outcome).alignment, outcome->question.options).draw();
+    finding.heat_map =
+        HeatMapper(step.aligned(*outcome).alignment, outcome->question.options).draw();
     if (++drawn == kMostHeatMaps) return;
   }
 }

@@ -122,9 +122,9 @@ void Walk::descend(std::size_t dim, const Overlap& base, Slice window, const Vis
         descend(dim + 1, moved_by(first, along.stride, {i, i, i}), window, visit);
       continue;
     }
-    const auto begin =
-        std::max({std::int64_t{0}, window.begin - first.whole,
-                  reference_flat_.begin - first.reference, candidate_flat_.begin - first.candidate});
+    const auto begin = std::max({std::int64_t{0}, window.begin - first.whole,
+                                 reference_flat_.begin - first.reference,
+                                 candidate_flat_.begin - first.candidate});
     const auto end =
         std::min({overlap.size * along.stride.whole, window.end - first.whole,
                   reference_flat_.end - first.reference, candidate_flat_.end - first.candidate});
@@ -145,7 +145,5 @@ Box common_box(const Shape& reference, const Shape& candidate) {
   }
   return box;
 }
-
-
 
 }  // namespace ttrace

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-
 #include "gradient_factor.h"
 #include "scan.h"
 
@@ -104,11 +103,13 @@ std::optional<double> ParameterJudge::drift_allowed(const Outcome& outcome) cons
     double squares = 0;
     for (const Shard& shard : update->shards) {
       if (!shard.record->missing.empty()) continue;
-      const Assembly alone{shard.record->shape,
-                           {{whole_slot(shard.record->shape).region, shard.record->range,
-                             {{.terms = {{shard}}}}}}};
-      squares += std::pow(
-          measure(Alignment::of(alone, alone), {.rows_are_dim0 = true}).front().statistics.reference_norm, 2);
+      const Assembly alone{
+          shard.record->shape,
+          {{whole_slot(shard.record->shape).region, shard.record->range, {{.terms = {{shard}}}}}}};
+      squares += std::pow(measure(Alignment::of(alone, alone), {.rows_are_dim0 = true})
+                              .front()
+                              .statistics.reference_norm,
+                          2);
     }
     return 2 * id.step * std::sqrt(squares);
   }

@@ -34,8 +34,6 @@ class ParameterJudge {
   std::int64_t gradient_elements_ = 0;
 };
 
-
-
 /// How a run's weight, as used, differs from what its optimizer left after the step before.
 /// Nothing if that is not on record.
 [[nodiscard]] std::optional<Fit> carried_over(const Catalog& before, const Catalog& now,

@@ -82,7 +82,8 @@ class Parcel {
   void pass(Placement& p) { all(p.at, p.split.kind, p.split.dim, p.split.sections); }
   void pass(Header& h) { all(h.run_id, h.step, h.rank, h.world_size, h.axes, h.facts); }
   void pass(Call& c) {
-    all(c.module, c.type, c.index, c.microbatch, c.chunk, c.parent, c.recomputed, c.entered, c.left);
+    all(c.module, c.type, c.index, c.microbatch, c.chunk, c.parent, c.recomputed, c.entered,
+        c.left);
   }
   void pass(Record& r) {
     all(r.id.step, r.id.module, r.id.call, r.id.role, r.id.path, r.id.recomputed);

@@ -83,7 +83,8 @@ class Pass {
     for (std::size_t s = 0; s < members.size(); ++s) {
       if (members[s].empty()) continue;
       const auto start = static_cast<std::int64_t>(s) * length;
-      stripes_.push_back({{start, start + length}, shares_.size(), shares_.size() + members[s].size()});
+      stripes_.push_back(
+          {{start, start + length}, shares_.size(), shares_.size() + members[s].size()});
       for (const std::size_t m : members[s]) shares_.push_back({.meeting = m});
     }
     if (!options_.probe) elements_ += extent;
@@ -178,7 +179,8 @@ class Pass {
 PassResult run_pass(const Alignment& alignment, std::size_t reference_copy,
                     std::size_t candidate_copy, const MeasureOptions& options,
                     const RowGrid& grid) {
-  return Pass(find_meetings(alignment, reference_copy, candidate_copy, options.probe), options, grid)
+  return Pass(find_meetings(alignment, reference_copy, candidate_copy, options.probe), options,
+              grid)
       .run();
 }
 

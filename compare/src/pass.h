@@ -6,7 +6,7 @@ namespace ttrace {
 
 /// How the reference's assemblies fall into the rows that sums are kept for.
 struct RowGrid {
-  std::vector<std::int64_t> lengths;  ///< By assembly.
+  std::vector<std::int64_t> lengths;     ///< By assembly.
   std::vector<std::size_t> first = {0};  ///< Each assembly's first row, and then their number.
 };
 

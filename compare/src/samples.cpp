@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <deque>
 #include <set>
 
 #include "batches.h"
@@ -52,10 +51,12 @@ class Matcher {
   /// Pairs what is left by likeness. The comparison of the inputs then shows what differs.
   void pair_similar(bool floating) {
     std::size_t tests = 0;
+    std::size_t looked = 0;
     for (std::size_t r = 0; r < partner_.size(); ++r) {
       if (partner_[r] != kNone) continue;
       double best = 0.499;
       for (std::size_t c = 0; c < taken_.size() && tests < kMostSimilarityTests; ++c) {
+        tests += ++looked % 64 == 0 ? 1 : 0;
         if (taken_[c] ||
             reference_.batches.samples[r].span.size() != candidate_.batches.samples[c].span.size())
           continue;
@@ -97,16 +98,17 @@ class Matcher {
 
   /// Equal samples pair in the order in which they occur.
   void pair_equal(Key (*key)(const Sample&)) {
-    std::map<Key, std::deque<std::size_t>> waiting;
+    std::multimap<Key, std::size_t> waiting;
     for (std::size_t c = 0; c < taken_.size(); ++c) {
-      if (!taken_[c]) waiting[key(candidate_.batches.samples[c])].push_back(c);
+      if (!taken_[c]) waiting.emplace(key(candidate_.batches.samples[c]), c);
     }
     for (std::size_t r = 0; r < partner_.size(); ++r) {
-      auto& queue = waiting[key(reference_.batches.samples[r])];
-      if (partner_[r] != kNone || queue.empty()) continue;
-      partner_[r] = queue.front();
-      taken_[queue.front()] = true;
-      queue.pop_front();
+      const Key wanted = key(reference_.batches.samples[r]);
+      const auto first = waiting.lower_bound(wanted);
+      if (partner_[r] != kNone || first == waiting.end() || first->first != wanted) continue;
+      partner_[r] = first->second;
+      taken_[first->second] = true;
+      waiting.erase(first);
     }
   }
 

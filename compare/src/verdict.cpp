@@ -16,13 +16,11 @@ void gather(const Step& step, Report& report) {
   const bool waived = report.findings.empty() && !report.waived.empty();
   for (const Outcome& outcome : step.outcomes) {
     if (waived && (outcome.state == State::failed || outcome.state == State::missing)) {
-      report.skipped.push_back(
-          {outcome.id(), "it differs downstream of a waived finding", true});
+      report.skipped.push_back({outcome.id(), "it differs downstream of a waived finding", true});
     } else if (outcome.fit) {
-      report.compared.push_back(
-          {outcome.id(), outcome.phase, outcome.state == State::matched,
-           outcome.fit->statistics(), outcome.fit->limits,
-           step.aligner.describe(outcome.question, outcome.fit->hypothesis)});
+      report.compared.push_back({outcome.id(), outcome.phase, outcome.state == State::matched,
+                                 outcome.fit->statistics(), outcome.fit->limits,
+                                 step.aligner.describe(outcome.question, outcome.fit->hypothesis)});
     } else {
       report.skipped.push_back({outcome.id(), outcome.reason, outcome.state == State::excused});
     }
@@ -34,10 +32,10 @@ void gather(const Step& step, Report& report) {
   if (report.problem || !report.findings.empty()) return;
   if (!has(Role::gradient))
     add_note(report, fmt::format("step {} has no gradients, so only its forward pass was checked",
-                     step.reference.step()));
+                                 step.reference.step()));
   else if (!has(Role::update))
     add_note(report, fmt::format("step {} made no update, so its optimizer was not checked",
-                     step.reference.step()));
+                                 step.reference.step()));
 }
 
 void note_calibration(const Step& step, Report& report) {
@@ -46,14 +44,15 @@ void note_calibration(const Step& step, Report& report) {
   if (step.tolerances.calibrated()) {
     report.calibration_runs = calibration->runs();
   } else if (calibration->format() != step.tolerances.format()) {
-    add_note(report, 
+    add_note(
+        report,
         fmt::format("the reference was calibrated for {}, but these runs round to {}: thresholds "
                     "are a priori",
                     to_string(calibration->format()), to_string(step.tolerances.format())));
   } else {
-    add_note(report, 
-        "the calibration is of another recording of the reference, or one without FP8: "
-        "thresholds are a priori");
+    add_note(report,
+             "the calibration is of another recording of the reference, or one without FP8: "
+             "thresholds are a priori");
   }
 }
 
@@ -61,22 +60,25 @@ void note_formats(const Step& step, Report& report) {
   const DType ours = coarsest_format(step.reference, true);
   const DType theirs = coarsest_format(step.candidate, true);
   if (epsilon(theirs) > epsilon(ours)) {
-    add_note(report, 
+    add_note(
+        report,
         fmt::format("the candidate rounds to {} and the reference only to {}; that was taken as "
                     "intended, and widens the thresholds",
                     to_string(theirs), to_string(ours)));
   } else if (!step.candidate.fact("coarse_reduction").empty() &&
              step.reference.fact("coarse_reduction").empty()) {
-    add_note(report, "the candidate's policy sums gradients in a 16-bit format; that was taken as intended");
+    add_note(
+        report,
+        "the candidate's policy sums gradients in a 16-bit format; that was taken as intended");
   }
 }
 
 void note_patterns(const Catalog& catalog, Report& report) {
   if (const auto count = catalog.fact("outside_parameters"); !count.empty()) {
-    add_note(report, 
-        fmt::format("the optimizer trains {} tensor(s) that are no parameters of the model; "
-                    "those were not compared",
-                    count));
+    add_note(report,
+             fmt::format("the optimizer trains {} tensor(s) that are no parameters of the model; "
+                         "those were not compared",
+                         count));
   }
   for (const auto& [key, count] : catalog.files().front().header().facts) {
     const auto unused = [&, &name = key](const TraceFile& file) {
@@ -84,7 +86,8 @@ void note_patterns(const Catalog& catalog, Report& report) {
     };
     if ((key.starts_with("include:") || key.starts_with("exclude:")) &&
         std::ranges::all_of(catalog.files(), unused)) {
-      add_note(report, fmt::format("the {} pattern '{}' matched nothing", key.substr(0, 7), key.substr(8)));
+      add_note(report,
+               fmt::format("the {} pattern '{}' matched nothing", key.substr(0, 7), key.substr(8)));
     }
   }
 }
@@ -99,8 +102,7 @@ void measure_strength(Report& report) {
     // A floor that stood in for the norm widens the limits by as much.
     const Statistics& s = tensor.statistics;
     const double floor = s.error > 0 ? s.difference_norm / s.error / s.reference_norm : 1;
-    const double scale =
-        std::min(tensor.limits.gain * floor * floor, tensor.limits.error * floor);
+    const double scale = std::min(tensor.limits.gain * floor * floor, tensor.limits.error * floor);
     if (scale >= kNoisy) {
       report.strength.noisy.push_back(tensor.id);
     } else {
@@ -132,8 +134,7 @@ void add_outcomes(const Step& step, bool first, Report& report) {
 
 void draw_verdict(Report& report, const Rules& rules) {
   measure_strength(report);
-  if (!report.problem)
-    std::ranges::move(rules.unused(), std::back_inserter(report.notes));
+  if (!report.problem) std::ranges::move(rules.unused(), std::back_inserter(report.notes));
   if (!report.findings.empty()) {
     report.problem.reset();
     report.verdict = Verdict::diverged;
@@ -150,9 +151,8 @@ void draw_verdict(Report& report, const Rules& rules) {
         "file"};
   }
   const auto computed = [](const Comparison& tensor) { return tensor.phase != Phase::setup; };
-  if (!report.problem &&
-      (!std::ranges::any_of(report.compared, computed) ||
-       std::ranges::count(report.compared, false, &Comparison::matches) > 0)) {
+  if (!report.problem && (!std::ranges::any_of(report.compared, computed) ||
+                          std::ranges::count(report.compared, false, &Comparison::matches) > 0)) {
     report.problem = {
         "no result of the step was found to match", {}, "leave less out with the rules file"};
   }

@@ -73,8 +73,7 @@ WholeTensor build_whole(const Alignment& alignment, std::size_t part, std::size_
     for (const Slot& source : alignment.candidate[link.candidate].slots) {
       const auto put = [&](const Overlap& o) { copy_overlap(source.version(copy), o, whole); };
       for (const Slot& place : frame.slots) {
-        for (const Box& box : link.boxes)
-          for_each_overlap(place, source, frame.shape, box, put);
+        for (const Box& box : link.boxes) for_each_overlap(place, source, frame.shape, box, put);
       }
     }
   }

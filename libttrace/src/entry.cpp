@@ -7,7 +7,6 @@
 
 namespace ttrace {
 
-
 Record Entry::record() const {
   return {.id = id,
           .call_row = call_row,
@@ -24,25 +23,25 @@ Record Entry::record() const {
 }
 
 struct EntryPool::State {
-struct CallsBefore {
-  bool operator()(const std::vector<Call>& a, const std::vector<Call>& b) const {
-    const auto key = [](const Call& c) {
-      return std::tie(c.entered, c.left, c.index, c.microbatch, c.chunk, c.parent, c.recomputed,
-                      c.module, c.type);
-    };
-    return std::ranges::lexicographical_compare(a, b, {}, key, key);
-  }
-};
+  struct CallsBefore {
+    bool operator()(const std::vector<Call>& a, const std::vector<Call>& b) const {
+      const auto key = [](const Call& c) {
+        return std::tie(c.entered, c.left, c.index, c.microbatch, c.chunk, c.parent, c.recomputed,
+                        c.module, c.type);
+      };
+      return std::ranges::lexicographical_compare(a, b, {}, key, key);
+    }
+  };
 
-/// By their bits, since NaN has no place in the order of numbers.
-struct NumberBefore {
-  bool operator()(const std::optional<double>& a, const std::optional<double>& b) const {
-    const auto key = [](const std::optional<double>& number) {
-      return std::pair(number.has_value(), std::bit_cast<std::uint64_t>(number.value_or(0)));
-    };
-    return key(a) < key(b);
-  }
-};
+  /// By their bits, since NaN has no place in the order of numbers.
+  struct NumberBefore {
+    bool operator()(const std::optional<double>& a, const std::optional<double>& b) const {
+      const auto key = [](const std::optional<double>& number) {
+        return std::pair(number.has_value(), std::bit_cast<std::uint64_t>(number.value_or(0)));
+      };
+      return key(a) < key(b);
+    }
+  };
 
   std::set<TensorId> ids;
   std::set<Shape> shapes;

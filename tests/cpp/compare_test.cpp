@@ -161,6 +161,21 @@ TEST(Compare, MatchesSamplesHoweverTheyAreDealtToRanksAndMicrobatches) {
   }
 }
 
+TEST(Compare, PairsWholeMicrobatchesWhoseRowsAreTooManyToBeSamples) {
+  Random random(0);
+  Ranks reference(1);
+  Ranks swapped(1);
+  for (const int microbatch : {0, 1}) {
+    const Dense tokens = random_dense(random, {100'000});
+    const Dense hidden = random_dense(random, {4, 5});
+    for (auto [run, place] : {std::pair(&reference, microbatch), {&swapped, 1 - microbatch}}) {
+      run->front().push_back(of_model(Role::input, tokens, place));
+      run->front().push_back(of_layer(Role::output, hidden, place));
+    }
+  }
+  expect_match_until_changed(random, reference, swapped, Role::output);
+}
+
 TEST(Compare, InfersNoLayoutThatExcusesAGradientWhichWasNotReduced) {
   const std::vector roles = {Role::weight, Role::gradient};
   Ranks candidate = sharded_run(1, {{6, 8}, parse_layout("tp[0/2]=replicated")}, roles, false);

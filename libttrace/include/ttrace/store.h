@@ -33,6 +33,4 @@ class FileWriter {
   std::unique_ptr<State> state_;
 };
 
-
-
 }  // namespace ttrace
