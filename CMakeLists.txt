@@ -7,6 +7,7 @@ set(TTRACE_TORCH AUTO CACHE STRING "Build the capture code: ON, OFF, or AUTO if 
 option(TTRACE_MPI "Let `ttrace compare` run under mpirun, if MPI is installed" ON)
 option(TTRACE_TESTS "Build the C++ tests" OFF)
 option(TTRACE_BENCHMARKS "Build the benchmarks' programs" OFF)
+option(TTRACE_FUZZERS "With the tests, build the libFuzzer programs; needs Clang" OFF)
 option(TTRACE_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -38,6 +39,7 @@ include(cmake/Package.cmake)
 
 if(TTRACE_TESTS)
   enable_testing()
+  add_subdirectory(tests/fuzz)
   add_subdirectory(tests/cpp)
 endif()
 if(TTRACE_BENCHMARKS)

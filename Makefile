@@ -6,6 +6,7 @@ BUILD        ?= build/dev
 DIST         ?= dist
 REQUIREMENTS ?= requirements/dev.txt
 PYTEST_FLAGS ?= -n auto --maxprocesses 4 --dist loadfile
+FUZZ_SECONDS ?= 1200
 # One translation unit per folder: quicker from scratch, slower after an edit.
 UNITY        ?= $(if $(CI),ON,OFF)
 
@@ -37,6 +38,7 @@ PIP_BUILD := --no-build-isolation --no-deps $(addprefix -Ccmake.define., \
 .PHONY: test-huge sanitize-threads
 .PHONY: setup system venv demo test build-cpp test-cpp test-python test-install test-newest \
         zoo zoo-live faults accuracy bench plot sanitize wheel lint lint-python lint-cpp format clean
+.PHONY: build-sanitizers fuzz fuzz-trace fuzz-yaml
 
 setup: $(INSTALLED)
 
@@ -84,9 +86,10 @@ zoo: setup
 zoo-live: setup
 	$(BIN)/python benchmarks/zoo_live.py
 
-faults:: setup
+faults: setup
 	$(BIN)/python benchmarks/faults/kills.py
 	$(BIN)/python benchmarks/faults/growth.py
+	$(BIN)/python benchmarks/faults/corruptions.py
 
 # It goes on where it stopped, until the sources change.
 accuracy: setup
@@ -114,16 +117,24 @@ build/python3.13/bin/python:
 test-newest: build/python3.13/bin/python
 	$(MAKE) test PYTHON=$< VENV=.venv-newest BUILD=build/newest REQUIREMENTS=requirements/newest.txt
 
-sanitize-threads: system
+sanitize-threads:
+	@scripts/install-packages.sh $(PYTHON) fuzz
 	cmake --preset threads -DCMAKE_UNITY_BUILD=$(UNITY) >/dev/null
 	cmake --build --preset threads
 	build/threads/tests/cpp/ttrace_sink_tests --gtest_brief=1 --gtest_repeat=3
 
-sanitize: sanitize-threads
-sanitize: system
+build-sanitizers:
+	@scripts/install-packages.sh $(PYTHON) fuzz
 	cmake --preset sanitizers -DCMAKE_UNITY_BUILD=$(UNITY) >/dev/null
 	cmake --build --preset sanitizers
+
+sanitize: build-sanitizers sanitize-threads
 	ctest --preset sanitizers --parallel $(CMAKE_BUILD_PARALLEL_LEVEL)
+
+fuzz: fuzz-trace fuzz-yaml
+
+fuzz-trace fuzz-yaml: fuzz-%: build-sanitizers
+	scripts/fuzz.sh build/sanitizers $* $(FUZZ_SECONDS)
 
 # torch's libraries stay out: the wheel must use those that the user's torch has loaded. So does
 # MPI, which must be the launcher's.

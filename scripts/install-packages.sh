@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Installs the system packages that are missing, or prints the command that would.
-# Usage: install-packages.sh PYTHON [test]
+# Usage: install-packages.sh PYTHON [test|fuzz]
 set -euo pipefail
 
 mapfile -t wanted < <(grep -h '^[a-z]' "$(dirname "$0")"/packages-{build,dev}.txt)
-[[ ${2-} != test ]] || mapfile -t -O ${#wanted[@]} wanted < <(grep '^[a-z]' "$(dirname "$0")"/packages-test.txt)
+[[ -z ${2-} ]] || mapfile -t -O ${#wanted[@]} wanted < <(grep '^[a-z]' "$(dirname "$0")/packages-$2.txt")
 probe='import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
 "$1" -c "$probe" 2>/dev/null || wanted+=(python3-dev python3-venv)
 

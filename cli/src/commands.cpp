@@ -203,4 +203,10 @@ int run_show(const Arguments& arguments) {
   return inventory.unreadable.empty() ? 0 : static_cast<int>(Verdict::incomparable);
 }
 
+int run_verify(const Arguments& arguments) {
+  const Verification verification = verify_trace(arguments.folder);
+  fmt::print("{}", to_text(verification));
+  return verification.problems.empty() ? 0 : static_cast<int>(Verdict::incomparable);
+}
+
 }  // namespace ttrace

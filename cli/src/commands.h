@@ -40,5 +40,6 @@ struct Arguments {
 [[nodiscard]] int run_compare(const Arguments& arguments);
 [[nodiscard]] int run_check(const Arguments& arguments);
 [[nodiscard]] int run_show(const Arguments& arguments);
+[[nodiscard]] int run_verify(const Arguments& arguments);
 
 }  // namespace ttrace

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "job.h"
+#include "ttrace/limits.h"
 #include "ttrace/render.h"
 #include "ttrace/suggest.h"
 #include "ttrace/yaml_file.h"
@@ -14,27 +15,44 @@ namespace {
 
 using Kind = YamlValue::Kind;
 
-constexpr std::size_t kMostCandidates = 256;
-constexpr std::size_t kLongestName = 100;
+/// No shell sees a path in a file, or one after "--dir=".
+std::filesystem::path typed_path(const std::string& text) {
+  if (text.empty()) throw Error("the path is empty", {}, "write one, or leave the setting out");
+  const std::string home = environment_variable("HOME");
+  return text.starts_with("~/") && !home.empty() ? home + text.substr(1) : text;
+}
 
-void apply_to_candidate(Gate::Candidate& candidate, const std::string& key,
-                        const std::string& text) {
+void apply_to_candidate(Gate::Candidate& candidate, const std::string& key, const std::string& text,
+                        const LoadRules& load_rules) {
   if (key == "timeout") candidate.timeout = parse_duration(text);
   if (key == "calibrate") candidate.calibrate = parse_switch(text);
   if (key == "narrow") candidate.narrow = parse_switch(text);
   if (key == "false-alarm-rate") candidate.options.false_alarm_rate = parse_rate(text);
-  if (key == "rules") candidate.options.rules = Rules::load(text);
+  if (key == "rules") candidate.options.rules = load_rules(typed_path(text));
 }
 
-/// Replaces each "{name}", but not the shell's "${name}".
-std::string filled_in(std::string text, const std::string& name, const std::string& value) {
+void apply_to_gate(Gate& gate, const std::string& key, const std::string& text,
+                   const LoadRules& load_rules) {
+  if (key == "dir") gate.folder = typed_path(text);
+  if (key == "steps") gate.steps = parse_steps(text);
+  if (key == "max-jobs") gate.max_jobs = parse_job_count(text);
+  if (key == "total-timeout") gate.total_timeout = parse_duration(text);
+  if (key == "timeout") gate.reference.timeout = parse_duration(text);
+  for (Gate::Candidate& candidate : gate.candidates)
+    apply_to_candidate(candidate, key, text, load_rules);
+}
+
+/// Replaces each "{name}", but not the shell's "${name}". Stops once it is too long for a command.
+std::string filled_in(const std::string& text, const std::string& name, const std::string& value) {
   const std::string mark = "{" + name + "}";
-  for (auto at = text.find(mark); at != std::string::npos; at = text.find(mark, at)) {
-    const bool of_shell = at > 0 && text[at - 1] == '$';
-    if (!of_shell) text.replace(at, mark.size(), value);
-    at += of_shell ? mark.size() : value.size();
+  std::string result;
+  std::size_t done = 0;
+  for (auto at = text.find(mark); at != std::string::npos && result.size() <= kLongestCommand;
+       at = text.find(mark, done)) {
+    result.append(text, done, at - done).append(at > 0 && text[at - 1] == '$' ? mark : value);
+    done = at + mark.size();
   }
-  return text;
+  return result.append(text, done);
 }
 
 const YamlValue* find_field(const std::vector<YamlValue>& fields, const std::string& key) {
@@ -44,7 +62,8 @@ const YamlValue* find_field(const std::vector<YamlValue>& fields, const std::str
 
 class GateReader {
  public:
-  explicit GateReader(const std::filesystem::path& path) : file_(read_text(path), path.string()) {}
+  GateReader(const std::string& text, const std::string& source, const LoadRules& load_rules)
+      : file_(text, source), load_rules_(load_rules) {}
 
   Gate read() {
     const auto fields = file_.fields(
@@ -58,7 +77,8 @@ class GateReader {
         file_.fail(field.line, fmt::format("'{}' is no range of steps", field.text),
                    "write A:B for steps A to B - 1, such as 0:2 for the first two");
       }
-      at_line(field, [&](const std::string& text) { apply_setting(gate_, field.key, text); });
+      at_line(field,
+              [&](const std::string& text) { apply_to_gate(gate_, field.key, text, load_rules_); });
     }
     common_ = gate_.candidates.front();
     gate_.candidates.clear();
@@ -101,11 +121,18 @@ class GateReader {
     }
     text.erase(text.find_last_not_of(" \n") + 1);
     if (text.empty()) file_.fail(value.line, "the command is empty", "write one");
+    check_length(text, value.line);
     if (text.find(" \\ ") != std::string::npos) {
       file_.fail(value.line, "a backslash in the command has a space after it",
                  "YAML joins lines by itself: drop the backslashes, or start the command with |");
     }
     return text;
+  }
+
+  void check_length(const std::string& text, int line) const {
+    if (text.size() <= kLongestCommand) return;
+    file_.fail(line, fmt::format("it is longer than the limit of {} bytes", kLongestCommand),
+               "put the command into a script");
   }
 
   /// A job is a map, or just its command.
@@ -153,12 +180,22 @@ class GateReader {
     variants[0].command = command(required(fields, "command", line));
     for (const YamlValue& field : fields) {
       if (field.key == "name" || field.key == "command" || field.key == "matrix") continue;
-      at_line(field,
-              [&](const std::string& text) { apply_to_candidate(variants[0], field.key, text); });
+      at_line(field, [&](const std::string& text) {
+        apply_to_candidate(variants[0], field.key, text, load_rules_);
+      });
     }
     if (const YamlValue* matrix = find_field(fields, "matrix")) {
-      for (const YamlValue& axis : file_.entries(*matrix, "a name, a colon and a list of values"))
-        variants = multiplied(variants, axis);
+      const auto& axes = file_.entries(*matrix, "a name, a colon and a list of values");
+      if (axes.size() > kMostMatrixKeys) {
+        file_.fail(matrix->key_line, fmt::format("the matrix has {} keys", axes.size()),
+                   fmt::format("the limit is {}", kMostMatrixKeys));
+      }
+      for (const YamlValue& axis : axes) variants = multiplied(variants, axis);
+    }
+    if (gate_.candidates.size() + variants.size() > kMostCandidates) {
+      file_.fail(line,
+                 fmt::format("there are more candidates than the limit of {}", kMostCandidates),
+                 "spread them over several files");
     }
     for (Gate::Candidate& variant : variants) {
       check_name(variant.name, line);
@@ -185,6 +222,8 @@ class GateReader {
         Gate::Candidate& next = all.emplace_back(variant);
         next.name = filled_in(variant.name, axis.key, file_.text(value));
         next.command = filled_in(variant.command, axis.key, value.text);
+        check_length(next.name, value.line);
+        check_length(next.command, value.line);
       }
     }
     return all;
@@ -192,10 +231,11 @@ class GateReader {
 
   /// A name is also that of a folder.
   void check_name(const std::string& name, int line) const {
-    if (name.empty() || name.size() > kLongestName || name == "." || name == ".." ||
+    if (name.empty() || name.size() > kLongestCandidateName || name == "." || name == ".." ||
         name.find('/') != std::string::npos || printable(name) != name) {
       file_.fail(line, fmt::format("'{}' cannot name a candidate", name),
-                 fmt::format("use up to {} bytes of visible text, without a slash", kLongestName));
+                 fmt::format("use up to {} bytes of visible text, without a slash",
+                             kLongestCandidateName));
     }
     if (std::ranges::count(gate_.candidates, name, &Gate::Candidate::name) > 0) {
       file_.fail(line, fmt::format("two candidates are named '{}'", name),
@@ -204,21 +244,23 @@ class GateReader {
   }
 
   YamlFile file_;
+  const LoadRules& load_rules_;
   Gate gate_;
   Gate::Candidate common_;
 };
 
 }  // namespace
 
-Gate read_gate_file(const std::filesystem::path& path) { return GateReader(path).read(); }
+Gate read_gate_file(const std::filesystem::path& path) {
+  return parse_gate(YamlFile::read(path), path.string(), Rules::load);
+}
+
+Gate parse_gate(const std::string& text, const std::string& source, const LoadRules& load_rules) {
+  return GateReader(text, source, load_rules).read();
+}
 
 void apply_setting(Gate& gate, const std::string& key, const std::string& text) {
-  if (key == "dir") gate.folder = text;
-  if (key == "steps") gate.steps = parse_steps(text);
-  if (key == "max-jobs") gate.max_jobs = parse_job_count(text);
-  if (key == "total-timeout") gate.total_timeout = parse_duration(text);
-  if (key == "timeout") gate.reference.timeout = parse_duration(text);
-  for (Gate::Candidate& candidate : gate.candidates) apply_to_candidate(candidate, key, text);
+  apply_to_gate(gate, key, text, Rules::load);
 }
 
 void select_candidates(Gate& gate, const std::vector<std::string>& patterns) {

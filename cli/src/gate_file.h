@@ -1,11 +1,18 @@
 #pragma once
 
+#include <functional>
+
 #include "gate.h"
 
 namespace ttrace {
 
 /// Reads a ttrace.yaml; docs/ci.md has the format. Throws `Error`, with the line.
 [[nodiscard]] Gate read_gate_file(const std::filesystem::path& path);
+
+/// Gives the rules in a file that a ttrace.yaml names.
+using LoadRules = std::function<Rules(const std::filesystem::path&)>;
+[[nodiscard]] Gate parse_gate(const std::string& text, const std::string& source,
+                              const LoadRules& load_rules);
 
 /// Applies one of that file's plain keys, such as "timeout", to the gate and to all its jobs. The
 /// option of the same name does the same. Throws `Error`.

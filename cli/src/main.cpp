@@ -156,6 +156,15 @@ CLI::App* add_show(CLI::App& app, Arguments& a) {
   return show;
 }
 
+CLI::App* add_verify(CLI::App& app, Arguments& a) {
+  auto* verify = app.add_subcommand("verify", "Check that a trace is whole and undamaged");
+  verify->add_option("DIR", a.folder, "The trace's folder")->required()->type_name("");
+  verify->footer(R"(Examples:
+  ttrace verify runs/one
+)");
+  return verify;
+}
+
 /// An unknown word is the likeliest cause of whatever else the parser misses.
 Problem bad_call(const CLI::App& app, const CLI::ParseError& error) {
   const auto chosen = app.get_subcommands();
@@ -193,7 +202,8 @@ int run(int argc, char** argv) {
       {add_check(app, a), run_check},
       {add_record(app, a), run_record},
       {add_compare(app, a), run_compare},
-      {add_show(app, a), run_show}};
+      {add_show(app, a), run_show},
+      {add_verify(app, a), run_verify}};
   app.footer(R"(Examples:
   ttrace check --reference 'python train.py' --candidate 'torchrun --standalone --nproc-per-node 2 train.py'
   ttrace check --help

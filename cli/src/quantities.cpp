@@ -22,31 +22,34 @@ class Scanner {
   /// NaN if none stands here, which then fails any test of its range.
   double number() {
     double value = NAN;
-    const auto [end, error] = std::from_chars(text_.data(), text_.data() + text_.size(), value);
-    text_.erase(0, static_cast<std::size_t>(end - text_.data()));
+    const auto [end, error] =
+        std::from_chars(text_.data() + at_, text_.data() + text_.size(), value);
+    at_ = static_cast<std::size_t>(end - text_.data());
     skip_spaces();
     return error == std::errc{} && std::isfinite(value) && value >= 0 ? value : NAN;
   }
 
   std::string word() {
-    std::string letters = text_.substr(0, text_.find_first_not_of("abcdefghijklmnopqrstuvwxyz"));
+    std::string letters =
+        text_.substr(at_, text_.find_first_not_of("abcdefghijklmnopqrstuvwxyz", at_) - at_);
     take(letters);
     return letters;
   }
 
   bool take(std::string_view expected) {
-    if (!text_.starts_with(expected)) return false;
-    text_.erase(0, expected.size());
+    if (text_.compare(at_, expected.size(), expected) != 0) return false;
+    at_ += expected.size();
     skip_spaces();
     return true;
   }
 
-  [[nodiscard]] bool done() const { return text_.empty(); }
+  [[nodiscard]] bool done() const { return at_ == text_.size(); }
 
  private:
-  void skip_spaces() { text_.erase(0, text_.find_first_not_of(" \t\n")); }
+  void skip_spaces() { at_ = std::min(text_.find_first_not_of(" \t\n", at_), text_.size()); }
 
   std::string text_;
+  std::size_t at_ = 0;
 };
 
 bool is_one_of(const std::string& text, std::initializer_list<std::string_view> words) {

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ttrace/limits.h"
+
 namespace ttrace {
 namespace {
 
@@ -84,8 +86,10 @@ std::vector<Guess> follow_rule(Guess coarse, Split rule, std::size_t dims) {
   return {std::move(coarse)};
 }
 
+/// Only shapes that `fit` are refined and kept, since many ranks can be read in very many ways.
+template <typename Fits>
 std::vector<Family> families(const Groups& groups, Trust trust, Freedom freedom,
-                             const std::optional<Split>& rule) {
+                             const std::optional<Split>& rule, Fits fit) {
   const auto first =
       std::ranges::find_if(groups, [](const auto& shards) { return !shards.empty(); });
   if (first == groups.end())
@@ -96,14 +100,18 @@ std::vector<Family> families(const Groups& groups, Trust trust, Freedom freedom,
   for (std::size_t i = 1; i < groups.size(); ++i)
     like_previous[i] = are_alike(groups[i], groups[i - 1]);
   std::vector<Family> found;
+  std::size_t total = 0;
   const int count = count_positions(free_positions(*first, trust));
   for (Guess& coarse : coarse_guesses(count, std::max<std::size_t>(local.size(), rule ? 1 : 0))) {
     coarse.trust = trust;
-    auto guesses =
-        rule ? follow_rule(coarse, *rule, local.size()) : refinements(coarse, local, freedom);
-    if (guesses.empty()) continue;
-    if (auto outlines = outline_all(groups, like_previous, rule ? guesses.front() : coarse))
-      found.push_back({std::move(*outlines), std::move(guesses)});
+    auto guesses = rule ? follow_rule(coarse, *rule, local.size()) : std::vector{coarse};
+    auto outlines =
+        guesses.empty() ? std::nullopt : outline_all(groups, like_previous, guesses.front());
+    if (!outlines || !fit(*outlines)) continue;
+    if (!rule) guesses = refinements(coarse, local, freedom);
+    total += guesses.size();
+    if (total > kMostGuesses) throw TooManyGuesses();
+    if (!guesses.empty()) found.push_back({std::move(*outlines), std::move(guesses)});
   }
   return found;
 }
@@ -183,30 +191,40 @@ std::optional<Fit> Aligner::test(const Question& question, const Hypothesis& hyp
                    : std::nullopt;
 }
 
-std::vector<Hypothesis> Aligner::hypotheses(const Question& question, Search mode) const {
+std::vector<Hypothesis> Aligner::hypotheses(const Question& question, Search mode) const try {
   const TensorId& id = question.reference->id;
   const bool activation = is_activation(id.role);
   // What the optimizer is handed is never a partial sum.
   const Freedom freedom{.sums = activation && is_floating(question.reference->dtype()),
                         .any_stride = activation};
-  const auto ours = families(group(question, true), Trust::all, freedom, std::nullopt);
-  std::vector<Family> theirs;
-  if (mode == Search::diagnosis) {
-    theirs = families(group(question, false), Trust::all_but_replicas, {true, true, activation},
-                      std::nullopt);
-  } else {
-    auto rule = rules_.layout(id);
-    if (rule && rule->partial() && !activation) rule.reset();
-    theirs = families(group(question, false), rule ? Trust::nothing : Trust::all, freedom, rule);
-  }
-
   std::size_t dims = 0;
   for (const Shard& shard : question.reference->shards)
     dims = std::max(dims, shard.record->shape.size());
   const bool by_sample = activation && question.rows == nullptr;
+  const auto ways = by_sample ? batchings(samples_, dims) : std::vector<Batching>(1);
+
+  const auto ours = families(group(question, true), Trust::all, freedom, std::nullopt,
+                             [](const auto&) { return true; });
+  const auto fit = [&](const auto& outlines) {
+    return std::ranges::any_of(ways, [&](const Batching& batching) {
+      return std::ranges::any_of(ours, [&](const Family& r) {
+        return pair(question, batching, r.outlines, outlines).has_value();
+      });
+    });
+  };
+  std::vector<Family> theirs;
+  if (mode == Search::diagnosis) {
+    theirs = families(group(question, false), Trust::all_but_replicas, {true, true, activation},
+                      std::nullopt, fit);
+  } else {
+    auto rule = rules_.layout(id);
+    if (rule && rule->partial() && !activation) rule.reset();
+    theirs =
+        families(group(question, false), rule ? Trust::nothing : Trust::all, freedom, rule, fit);
+  }
+
   std::vector<Hypothesis> found;
-  for (const Batching& batching :
-       by_sample ? batchings(samples_, dims) : std::vector<Batching>(1)) {
+  for (const Batching& batching : ways) {
     for (const Family& r : ours) {
       for (const Family& c : theirs) {
         if (!pair(question, batching, r.outlines, c.outlines)) continue;
@@ -214,12 +232,15 @@ std::vector<Hypothesis> Aligner::hypotheses(const Question& question, Search mod
           for (const Guess& c_guess : c.guesses) {
             found.push_back({r_guess, c_guess, batching});
             if (mode == Search::quick) return found;
+            if (found.size() > kMostGuesses) throw TooManyGuesses();
           }
         }
       }
     }
   }
   return found;
+} catch (const TooManyGuesses&) {
+  throw TooManyGuesses(to_string(question.reference->id));
 }
 
 std::optional<std::pair<double, double>> Aligner::probe(const Question& question,

@@ -1,11 +1,15 @@
 #include "catalog.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <ranges>
 #include <set>
 #include <utility>
 
 #include "pipeline.h"
+#include "ttrace/input_file.h"
+#include "ttrace/limits.h"
 
 namespace ttrace {
 
@@ -36,6 +40,11 @@ class Catalog::Builder {
   }
 
  private:
+  static Error past_limit(const TraceFile& file, std::string_view how, int limit) {
+    return damaged_file(file.path(),
+                        fmt::format("the calls of its step {} than the limit of {}", how, limit));
+  }
+
   [[nodiscard]] int stage_of(const TraceFile& file, const Call& call) const {
     return pipeline_.stage_of.at({file.header().rank, call.chunk});
   }
@@ -60,7 +69,10 @@ class Catalog::Builder {
     }
     for (auto& [module, by_stage] : counts) {
       int total = 0;
-      for (auto& [stage, count] : by_stage) total += std::exchange(count, total);
+      for (auto& [stage, count] : by_stage) {
+        total += std::exchange(count, total);
+        if (total > kMostRows) throw past_limit(catalog_.files_.front(), "count higher", kMostRows);
+      }
       if (reference_ != nullptr && reference_->find_call(module, total - 1) != nullptr) {
         first_index_[module] = by_stage;
       }
@@ -80,6 +92,9 @@ class Catalog::Builder {
         const int parent = call.parent < 0 ? -1 : nodes[static_cast<std::size_t>(call.parent)];
         catalog_.calls_.push_back({.module = module, .index = index, .parent = parent});
         (parent < 0 ? outermost_ : node(parent).children).push_back(nodes[row]);
+        // Each file is within the limit, but their calls may chain up.
+        if (depths_.emplace_back(parent < 0 ? 1 : depths_[parent] + 1) > kDeepestCall)
+          throw past_limit(file, "nest deeper", kDeepestCall);
       }
       stages_of_[nodes[row]].insert(stage);
     }
@@ -202,6 +217,7 @@ class Catalog::Builder {
   std::map<std::string, std::map<int, int>> first_index_;
   std::map<int, std::set<int>> stages_of_;
   std::vector<int> outermost_;
+  std::vector<int> depths_;  ///< Of each call.
   std::vector<Tensor*> seen_;
 };
 

@@ -11,6 +11,7 @@
 #include "heat_map.h"
 #include "operations.h"
 #include "premises.h"
+#include "provenance.h"
 #include "scan.h"
 #include "ttrace/shortfall.h"
 #include "verdict.h"
@@ -29,8 +30,11 @@ std::vector<int> chosen_steps(const Trace& reference, const std::optional<Steps>
   }
   const int first = std::max(asked ? asked->begin : steps.front(), wanted ? wanted->begin : 0);
   if (steps.front() != first || steps.back() - first + 1 != std::ssize(steps)) {
+    int lost = first;
+    while (std::ranges::binary_search(steps, lost)) ++lost;
     throw Error(fmt::format("{} is incomplete: a step is missing", reference.folder().string()),
-                {fmt::format("it should begin with step {} and have no gap, but has step {}", first,
+                {fmt::format("there is no {}", step_path(reference.folder(), lost, 0).string()),
+                 fmt::format("it should begin with step {} and have no gap, but has step {}", first,
                              fmt::join(steps, ", "))},
                 "copy the trace again, or record it anew");
   }
@@ -96,6 +100,8 @@ void Comparer::add(std::vector<TraceFile> candidate) {
   auto reference = open_together(reference_, candidate.front().header().step);
   auto step = std::make_unique<Step>(std::move(reference), std::move(candidate), setting_.value());
   set_margins(step->reference);
+  for (const auto* calibration : {&setting_->plain, &setting_->isolated})
+    check_provenance(*calibration, reference_.folder(), step->reference);
   judge(*step);
   add_outcomes(*step, step->reference.step() == steps_.front(), report_);
   previous_ = std::move(step);
@@ -165,7 +171,7 @@ void Comparer::end(int theirs) {
   if (asked && theirs > ours && !report_.problem) {
     report_.problem = {
         fmt::format("the reference ends after step {}, and the candidate goes on", ours),
-        {fmt::format("{} should hold step {} too", reference_.folder().string(), ours + 1)},
+        {fmt::format("there is no {}", step_path(reference_.folder(), ours + 1, 0).string())},
         "see whether its job failed, or choose the steps with --steps"};
   } else if (theirs > ours) {
     add_note(

@@ -1,6 +1,9 @@
 #include "guesses.h"
 
 #include <algorithm>
+#include <cmath>
+
+#include "ttrace/limits.h"
 
 namespace ttrace {
 namespace {
@@ -13,6 +16,7 @@ constexpr int kMaxStride = 128;
 std::vector<Guess> combinations(const Guess& base, const std::vector<std::vector<Split>>& options) {
   std::vector<Guess> all = {base};
   for (std::size_t factor = 0; factor < options.size(); ++factor) {
+    if (all.size() * options[factor].size() > kMostGuesses) throw TooManyGuesses();
     std::vector<Guess> longer;
     for (const Guess& guess : all) {
       for (const Split& split : options[factor])
@@ -76,8 +80,12 @@ std::vector<Guess> coarse_guesses(int count, std::size_t dims) {
   std::vector<Split> choices = {Split{}};
   for (std::size_t dim = dims; dim-- > 0;)
     choices.push_back({Split::Kind::sliced, static_cast<int>(dim)});
+  const auto shapes = meshes(count);
+  double total = 0;
+  for (const auto& mesh : shapes) total += std::pow(choices.size(), mesh.size());
+  if (total > kMostGuesses || total * count > kMostPlacements) throw TooManyGuesses();
   std::vector<Guess> all;
-  for (const auto& mesh : meshes(count)) {
+  for (const auto& mesh : shapes) {
     Guess base;
     for (const int size : mesh) base.factors.push_back({.size = size});
     for (Guess& guess : combinations(base, std::vector(mesh.size(), choices)))

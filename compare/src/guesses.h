@@ -1,11 +1,21 @@
 #pragma once
 
 #include "assembly.h"
+#include "ttrace/error.h"
 
 namespace ttrace {
 
 /// The ways of reading `count` ranks as a mesh of up to three axes, simplest first.
 [[nodiscard]] std::vector<std::vector<int>> meshes(int count);
+
+/// Thrown, before they are made, for more guesses than the limits allow.
+struct TooManyGuesses : Error {
+  explicit TooManyGuesses(const std::string& subject = "the batch")
+      : Error(
+            "cannot infer how " + subject + " is sharded",
+            {"its ranks and dims allow more layouts than the limit"},
+            "declare its layout with DTensor, check on fewer ranks, or leave it out with a rule") {}
+};
 
 /// The guesses that lead to different shapes: each axis cuts some dim, or none. Simplest first.
 [[nodiscard]] std::vector<Guess> coarse_guesses(int count, std::size_t dims);

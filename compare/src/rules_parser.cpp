@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "ttrace/rules.h"
-#include "ttrace/run.h"
 #include "ttrace/yaml_file.h"
 
 namespace ttrace {
@@ -20,8 +19,7 @@ class RulesParser {
       } else if (body.key == "layouts") {
         read_layouts(body);
       } else if (body.key == "ignore") {
-        for (const auto& item : YamlFile::items(body))
-          rules_.ignored_.push_back({file_.text(item), where(item.line)});
+        read_ignored(body);
       } else {
         for (const auto& item : YamlFile::items(body)) read_waiver(item);
       }
@@ -52,6 +50,15 @@ class RulesParser {
           entry, [](const std::string& text) { return parse_split(lower_case(text)); });
       rules_.layouts_.push_back({{entry.key, split}, where(entry.key_line)});
     }
+  }
+
+  void read_ignored(const YamlValue& body) {
+    if (body.text.starts_with('-') || body.text.find_first_of(", \n") != std::string::npos) {
+      file_.fail(body.line, fmt::format("YAML takes '{}' for one pattern", body.text),
+                 "write a list as [a, b], or start each line with a dash and a space");
+    }
+    for (const auto& item : YamlFile::items(body))
+      rules_.ignored_.push_back({file_.text(item), where(item.line)});
   }
 
   void read_waiver(const YamlValue& item) {
@@ -86,7 +93,7 @@ Rules Rules::parse(const std::string& text, const std::string& source) {
 }
 
 Rules Rules::load(const std::filesystem::path& path) {
-  return parse(read_text(path), path.string());
+  return parse(YamlFile::read(path), path.string());
 }
 
 }  // namespace ttrace

@@ -51,8 +51,7 @@ void note_calibration(const Step& step, Report& report) {
                     to_string(calibration->format()), to_string(step.tolerances.format())));
   } else {
     add_note(report,
-             "the calibration is of another recording of the reference, or one without FP8: "
-             "thresholds are a priori");
+             "the calibration is of other steps, or of a run without FP8: thresholds are a priori");
   }
 }
 

@@ -48,17 +48,4 @@ void write_attribute(hid_t object, const char* name, std::uint64_t value) {
   attribute.close();
 }
 
-std::uint64_t read_attribute(hid_t object, const char* name) {
-  if (check(H5Aexists(object, name)) == 0) {
-    throw Failure(std::string("it lacks the attribute '") + name + "'");
-  }
-  const Handle attribute(H5Aopen(object, name, H5P_DEFAULT));
-  if (H5Sget_simple_extent_npoints(Handle(H5Aget_space(attribute))) != 1) {
-    throw Failure(std::string("the attribute '") + name + "' is not one number");
-  }
-  std::uint64_t value = 0;
-  check(H5Aread(attribute, H5T_NATIVE_UINT64, &value));
-  return value;
-}
-
 }  // namespace ttrace::hdf5

@@ -3,15 +3,11 @@
 #include <hdf5.h>
 
 #include <mutex>
-#include <stdexcept>
 #include <utility>
 
-namespace ttrace::hdf5 {
+#include "hdf5_bytes.h"
 
-/// A failed call or a file that breaks the format. Callers add the file's name and the advice.
-struct Failure : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
+namespace ttrace::hdf5 {
 
 /// Sets the library up and keeps other threads out of it. Hold it around every use.
 [[nodiscard]] std::unique_lock<std::mutex> lock();
@@ -52,6 +48,5 @@ class Handle {
 [[nodiscard]] Handle file_access();
 
 void write_attribute(hid_t object, const char* name, std::uint64_t value);
-[[nodiscard]] std::uint64_t read_attribute(hid_t object, const char* name);
 
 }  // namespace ttrace::hdf5

@@ -7,6 +7,7 @@
 
 #include "ttrace/error.h"
 #include "ttrace/layout.h"
+#include "ttrace/limits.h"
 
 namespace ttrace {
 namespace {
@@ -58,7 +59,11 @@ class Scanner {
     split.dim = number(-64);
     if (split.kind == Split::Kind::sliced && accept(",")) {
       split.sections.push_back(number(1));
-      while (accept(":")) split.sections.push_back(number(1));
+      while (accept(":")) {
+        if (split.sections.size() == kMostSections)
+          fail(fmt::format("at most {} parts", kMostSections));
+        split.sections.push_back(number(1));
+      }
     }
     expect(")");
     return split;
@@ -66,7 +71,7 @@ class Scanner {
 
   [[noreturn]] void fail(std::string_view expected) const {
     throw Error(
-        fmt::format("cannot read the layout '{}'", text_),
+        fmt::format("cannot read the layout '{}'", text_.substr(0, 200)),
         {fmt::format("expected {} at column {}", expected, text_.size() - rest_.size() + 1)},
         "write replicated, slice(DIM), slice(DIM, 1:1), zigzag(DIM), sum or mean");
   }
@@ -106,6 +111,7 @@ Split parse_split(std::string_view text) {
 Layout parse_layout(std::string_view text) {
   Layout layout;
   for (Scanner scanner(text); !scanner.done();) {
+    if (layout.size() == kMostAxes) scanner.fail(fmt::format("at most {} axes", kMostAxes));
     Coordinate at{.axis = scanner.until('[')};
     scanner.expect("[");
     at.index = scanner.number(0);

@@ -133,6 +133,9 @@ struct PieceWriter::State {
   void guarded(Work work) {
     try {
       work();
+    } catch (const Error& error) {
+      throw Error(fmt::format("cannot write {}", path.string()), {error.problem().summary},
+                  error.problem().help);
     } catch (const std::runtime_error& failure) {
       throw Error(fmt::format("cannot write {}", path.string()), {failure.what()},
                   "check that the folder is writable and has space, or trace to another one");

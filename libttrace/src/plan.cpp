@@ -11,21 +11,29 @@ namespace ttrace {
 namespace {
 
 /// Matches a prefix of `name` that ends at a dot, and returns its length. Stars take the least.
+/// Only the latest star ever grows: whatever an earlier one could take, it can take too.
 std::optional<std::size_t> match_prefix(std::string_view pattern, std::string_view name,
-                                        std::size_t at, std::vector<std::string_view>& stars) {
-  if (pattern.empty()) {
-    return at == name.size() || name[at] == '.' ? std::optional(at) : std::nullopt;
+                                        std::vector<std::string_view>& stars) {
+  std::string_view rest = pattern;
+  std::size_t at = 0;
+  std::size_t star_end = 0;
+  while (!rest.empty() || (at < name.size() && name[at] != '.')) {
+    if (at < name.size() && rest.starts_with('*')) {
+      stars.push_back(name.substr(at, 1));
+      star_end = ++at;
+      pattern = rest = rest.substr(1);
+    } else if (at < name.size() && rest.starts_with(name[at])) {
+      ++at;
+      rest.remove_prefix(1);
+    } else if (!stars.empty() && star_end < name.size()) {
+      stars.back() = name.substr(star_end - stars.back().size(), stars.back().size() + 1);
+      at = ++star_end;
+      rest = pattern;
+    } else {
+      return std::nullopt;
+    }
   }
-  if (pattern.front() != '*') {
-    if (at == name.size() || name[at] != pattern.front()) return std::nullopt;
-    return match_prefix(pattern.substr(1), name, at + 1, stars);
-  }
-  for (std::size_t end = at + 1; end <= name.size(); ++end) {
-    stars.push_back(name.substr(at, end - at));
-    if (const auto length = match_prefix(pattern.substr(1), name, end, stars)) return length;
-    stars.pop_back();
-  }
-  return std::nullopt;
+  return at;
 }
 
 /// A rule names no axis. It cuts over as many neighbouring ranks as the shapes call for.
@@ -54,7 +62,7 @@ Shape padded_whole(Shape whole, const Layout& layout, const Shape& shape) {
 
 std::optional<std::string> renamed(const Rename& rule, const std::string& name) {
   std::vector<std::string_view> stars;
-  const auto length = match_prefix(rule.from, name, 0, stars);
+  const auto length = match_prefix(rule.from, name, stars);
   if (!length) return std::nullopt;
   std::string result;
   std::size_t star = 0;

@@ -10,6 +10,8 @@
 #include <sstream>
 
 #include "ttrace/error.h"
+#include "ttrace/input_file.h"
+#include "ttrace/limits.h"
 #include "ttrace/store.h"
 
 namespace ttrace {
@@ -45,10 +47,10 @@ std::string new_run_id() {
 }
 
 void write_run(const fs::path& folder, const Run& run) {
-  nlohmann::ordered_json json = {{"format", kTraceFormat},
-                                 {"id", run.id},
-                                 {"command", run.command},
-                                 {"steps", {run.steps.begin, run.steps.end}}};
+  nlohmann::json json = {{"format", kTraceFormat},
+                         {"id", run.id},
+                         {"command", run.command},
+                         {"steps", {run.steps.begin, run.steps.end}}};
   if (run.jitter) {
     json["jitter"] = {{"seed", run.jitter->seed}, {"format", to_string(run.jitter->format)}};
   }
@@ -59,17 +61,35 @@ void write_run(const fs::path& folder, const Run& run) {
   if (run.without_dropout) json["without_dropout"] = true;
   if (!run.ops.empty()) json["ops"] = run.ops;
   if (run.stops) json["stops"] = true;
-  write_text(folder / kRunFile,
-             json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n");
+  // The seal is of what a reader will see, in which bytes that are not UTF-8 are replaced.
+  json = nlohmann::json::parse(json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+  json["xxh3"] = seal_of(json.dump());
+  const std::string text = json.dump(2) + "\n";
+  if (std::ssize(text) > kLargestRunFile) {
+    throw Error(fmt::format("cannot write {}", (folder / kRunFile).string()),
+                {fmt::format("it would pass the limit of {} MiB", kLargestRunFile >> 20)},
+                "put the command into a script");
+  }
+  write_text(folder / kRunFile, text);
 }
 
 std::optional<Run> read_run(const fs::path& folder) {
   const fs::path path = folder / kRunFile;
-  if (std::error_code ignored; !fs::exists(path, ignored)) return std::nullopt;
-  const std::string text = read_text(path);
+  const auto text = read_trace_json(path, kLargestRunFile);
+  if (!text) return std::nullopt;
   try {
-    const auto json = nlohmann::json::parse(text);
-    if (json.at("format") != kTraceFormat) throw std::runtime_error("its format is unknown");
+    auto json = nlohmann::json::parse(*text);
+    if (const auto format = json.at("format"); format != kTraceFormat) {
+      if (format.is_number_unsigned()) throw newer_file(path, format);
+      throw std::runtime_error("its format is unknown");
+    }
+    const std::string seal = json.at("xxh3");
+    json.erase("xxh3");
+    if (seal != seal_of(json.dump())) throw std::runtime_error("it fails its checksum");
+    for (const auto& step : json.at("steps")) {
+      if (!step.is_number_unsigned() || step > INT32_MAX)
+        throw std::runtime_error("its steps are no range");
+    }
     Run run{.id = json.at("id"),
             .command = json.at("command"),
             .steps = {json.at("steps").at(0), json.at("steps").at(1)},
@@ -84,12 +104,15 @@ std::optional<Run> read_run(const fs::path& folder) {
     if (json.contains("jitter")) {
       const auto format = parse_dtype(json["jitter"].at("format").get<std::string>());
       if (!format) throw std::runtime_error("its jitter has an unknown format");
+      if (!json["jitter"].at("seed").is_number_unsigned())
+        throw std::runtime_error("its jitter has no seed");
       run.jitter = Jitter{json["jitter"].at("seed"), *format};
     }
     return run;
+  } catch (const Error&) {
+    throw;
   } catch (const std::exception& failure) {
-    throw Error(fmt::format("{} is damaged or from another version of ttrace", path.string()),
-                {failure.what()}, "copy the trace again, or record it anew");
+    throw damaged_file(path, failure.what());
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "hdf5_handle.h"
 #include "table.h"
+#include "ttrace/limits.h"
 #include "ttrace/store.h"
 
 namespace ttrace {
@@ -69,6 +70,9 @@ void write_index(hid_t file, std::span<const Record> records) {
 
 void write_step_tables(hid_t file, const Header& header, std::span<const Call> calls,
                        std::span<const Record> records) {
+  check_header(header);
+  check_calls(calls);
+  for (const Record& record : records) check_record(record, calls);
   write_header(file, header);
   write_calls(file, calls);
   write_index(file, records);

@@ -29,6 +29,7 @@ class TableWriter {
     return *this;
   }
 
+  /// Throws `Failure`, or `Error` for a table that is past the limits.
   void write(hid_t file, const char* name) const;
 
  private:
@@ -41,38 +42,6 @@ class TableWriter {
 
   std::size_t rows_;
   std::vector<Column> columns_;
-};
-
-/// Reads such a dataset whole, and checks it against its checksum. Throws `Failure`.
-class Table {
- public:
-  Table(hid_t file, const char* name, std::uintmax_t file_size);
-
-  [[nodiscard]] std::size_t rows() const { return rows_; }
-  [[nodiscard]] std::uint64_t digest() const { return digest_; }
-  [[nodiscard]] bool has(std::string_view column) const;
-  [[nodiscard]] std::int64_t number(std::size_t row, std::string_view column) const;
-  /// A number that must lie in [least, most].
-  [[nodiscard]] int small(std::size_t row, std::string_view column, int least,
-                          std::int64_t most = INT32_MAX) const;
-  [[nodiscard]] std::string text(std::size_t row, std::string_view column) const;
-
- private:
-  struct Field {
-    std::string name;
-    std::size_t offset;
-    std::size_t size;
-    bool is_text;
-  };
-
-  [[nodiscard]] const Field& field(std::string_view column, bool is_text) const;
-
-  std::string name_;
-  std::size_t rows_ = 0;
-  std::size_t row_size_ = 0;
-  std::uint64_t digest_ = 0;
-  std::vector<Field> fields_;
-  std::vector<char> bytes_;
 };
 
 }  // namespace ttrace::hdf5

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "ttrace/error.h"
+#include "ttrace/shortfall.h"
 
 namespace ttrace {
 namespace {
@@ -33,8 +34,8 @@ fs::path step_path(const fs::path& folder, int step, int rank) {
 }
 
 bool is_trace_file(const std::string& name) {
-  return parse_name(name) || name == kRunFile || name == kCalibrationFile ||
-         name == kIsolatedCalibrationFile || name == kPlanFile ||
+  return parse_name(name) || is_incomplete_mark(name) || name == kRunFile ||
+         name == kCalibrationFile || name == kIsolatedCalibrationFile || name == kPlanFile ||
          name == std::string(kPlanFile) + ".part";
 }
 
@@ -111,23 +112,27 @@ std::vector<TraceFile> Trace::open(int step) const {
   const auto first = std::ranges::find_if(
       steps_, [](const auto& entry) { return !entry.second.finished.empty(); });
   std::string id;
+  fs::path witness = folder_ / kRunFile;
   if (run_) {
     id = run_->id;
-  } else if (first != steps_.end() && first->first == step) {
-    id = files.front().header().run_id;
   } else if (first != steps_.end()) {
-    id =
-        TraceFile(step_path(folder_, first->first, first->second.finished.front())).header().run_id;
+    witness = step_path(folder_, first->first, first->second.finished.front());
+    id = (first->first == step ? files.front() : TraceFile(witness)).header().run_id;
   }
   for (std::size_t i = 0; i < files.size(); ++i) {
     const Header& header = files[i].header();
     if (header.run_id != id || header.world_size != files.front().header().world_size ||
         header.step != step || header.rank != listing.finished[i]) {
-      throw Error(fmt::format("{} does not belong to this trace", files[i].path().string()),
-                  {fmt::format("it holds step {} of rank {} of {} from run {}", header.step,
-                               header.rank, header.world_size, header.run_id),
-                   fmt::format("the folder is that of run {}", id)},
-                  "give each run a folder of its own, and keep the files' names");
+      throw Error(
+          fmt::format("{} does not belong to this trace", files[i].path().string()),
+          {fmt::format("it holds step {} of rank {} of {} from run {}", header.step, header.rank,
+                       header.world_size, header.run_id),
+           header.run_id != id
+               ? fmt::format("{} is from run {}", witness.string(), id)
+               : fmt::format("by its name it should hold step {} of rank {}, and by {} of {}", step,
+                             listing.finished[i], files.front().path().filename().string(),
+                             files.front().header().world_size)},
+          "give each run a folder of its own, and keep the files' names");
     }
   }
 
@@ -138,10 +143,11 @@ std::vector<TraceFile> Trace::open(int step) const {
     if (!std::ranges::binary_search(listing.finished, rank)) missing.push_back(rank);
   }
   if (files.empty()) missing = listing.unfinished;
-  Problem problem{fmt::format("step {} of {} is incomplete: missing {}", step, folder_.string(),
-                              describe_ranks(missing)),
-                  {},
-                  "check that every rank finished the step and wrote to the same, shared folder"};
+  Problem problem{
+      fmt::format("step {} of {} is incomplete: missing {}", step, folder_.string(),
+                  describe_ranks(missing)),
+      {fmt::format("there is no {}", step_path(folder_, step, missing.front()).string())},
+      "check that every rank finished the step and wrote to the same, shared folder"};
   if (!files.empty()) {
     problem.evidence.push_back(
         fmt::format("it holds {} of {}", describe_ranks(listing.finished), world_size));

@@ -22,6 +22,10 @@ SAME = {
     "CRLF": PLAIN.replace("\n", "\r\n"),
     "CR": PLAIN.replace("\n", "\r"),
     "UTF-16": PLAIN.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 without its mark, and CR": PLAIN.replace("\n", "\r").encode("utf-16-be"),
+    "joined files": ("\ufeff" + PLAIN.replace("candidates", "\ufeffcandidates")).encode(),
+    "mixed line ends": PLAIN.replace("\n", "\r", 2).replace("\n", "\r\r\n", 2),
+    "comment in Latin-1": PLAIN.encode() + "# größe".encode("latin-1"),
     "no last line end": PLAIN.rstrip(),
     "document marks": f"---\n{PLAIN}...\n",
     "tabs after values": PLAIN.replace(": ", ":\t").replace("\n", " \t\n") + "\t\n\t# done\n",
@@ -88,6 +92,9 @@ def test_a_matrix_gives_every_combination(project):
         ("train --tp 2", "train \\\n      --tp 2", 8, "backslash"),
         ("train --tp 2", "!train --tp 2", 8, "tag"),
         ("train --tp 2", "echo step: 1", 8, "quotes"),
+        ("train --tp 2", "! grep nan log", 8, "tag"),
+        ("train --tp 2", '"train --tp 2', 8, "never closed"),
+        ("train --tp 2", "“train --tp 2”", 8, "typographic quote"),
         ("timeout: 10m", "matrix: {pp: [1, 2]}", 9, "the command has no {pp}"),
         ("2\n    timeout: 10m", "{n}\n    matrix: {n: [1, 2]}", 7, "two candidates are named"),
         ("Größe 4", "tp2", 10, "stands twice"),
@@ -107,6 +114,11 @@ def test_a_mistake_is_refused_with_its_line_before_any_job(project, old, new, li
 def test_a_duration_may_have_any_unit(project, typed):
     project.write(f"reference: sleep 600\ncandidates: {{a: b}}\ntimeout: {typed}")
     refuses(project.check(), "did not finish within 0.18s")
+
+
+def test_a_path_may_begin_at_home(project, monkeypatch):
+    monkeypatch.setenv("HOME", str(project.folder / "home"))
+    assert read(project, PLAIN + "dir: ~/runs").report["folder"].endswith("/home/runs/1")
 
 
 def test_an_option_overrides_the_file(project):

@@ -19,7 +19,7 @@ from harness import MEGATRON, ROOT, TENSOR_PARALLEL, ttrace
 
 from ttrace._build import installed
 
-COMMANDS = ["check", "record", "compare", "show"]
+COMMANDS = ["check", "record", "compare", "show", "verify"]
 
 
 def page(name):

@@ -7,6 +7,8 @@
 #include <nlohmann/json.hpp>
 
 #include "ttrace/error.h"
+#include "ttrace/input_file.h"
+#include "ttrace/limits.h"
 #include "ttrace/run.h"
 #include "ttrace/store.h"
 
@@ -15,14 +17,18 @@ namespace {
 
 using nlohmann::json;
 
-constexpr int kFormat = 1;
-
 std::string key_of(const TensorId& id) { return fmt::format("{} {}", id.step, to_string(id)); }
 
-/// A changed figure would loosen a threshold unnoticed.
-std::string seal(const json& content) {
-  const std::string text = content.dump();
-  return fmt::format("{:016x}", checksum(std::as_bytes(std::span(text))));
+int count_in(const json& number, int least) {
+  if (!number.is_number_unsigned() || number < least || number > INT32_MAX)
+    throw std::runtime_error(number.dump().substr(0, 40) + " is no count");
+  return number;
+}
+
+double square_in(const json& number) {
+  if (!number.is_number() || number < 0)
+    throw std::runtime_error(number.dump().substr(0, 40) + " is no sum of squares");
+  return number;
 }
 
 std::string_view file_of(Calibration::Mode mode) {
@@ -105,12 +111,21 @@ int Calibration::runs() const {
   return most;
 }
 
+std::vector<int> Calibration::steps() const {
+  std::vector<int> steps;
+  for (const auto& [step, digest] : digests_) steps.push_back(step);
+  return steps;
+}
+
+std::string_view Calibration::file() const { return file_of(mode_); }
+
 bool Calibration::describes(int step, std::uint64_t digest) const {
   return digests_.contains(step) && digests_.at(step) == digest;
 }
 
 void Calibration::add(const TensorId& id, const Statistics& statistics) {
-  if (!std::isfinite(statistics.error * statistics.row) || statistics.non_finite > 0) return;
+  const double size = statistics.error + std::abs(statistics.gain) + statistics.row;
+  if (!std::isfinite(size * size) || statistics.non_finite > 0) return;
   Squares& squares = tensors_[key_of(id)];
   ++squares.runs;
   squares.sum.error += statistics.error * statistics.error;
@@ -134,32 +149,47 @@ void Calibration::save(const std::filesystem::path& folder) const {
   for (const auto& [key, squares] : tensors_) {
     content["tensors"][key] = {squares.runs, squares.sum.error, squares.sum.gain, squares.sum.row};
   }
-  const json file = {{"format", kFormat}, {"xxh3", seal(content)}, {"calibration", content}};
-  write_text(folder / file_of(mode_), file.dump() + "\n");
+  // A changed figure would loosen a threshold unnoticed.
+  const json file = {
+      {"format", kTraceFormat}, {"xxh3", seal_of(content.dump())}, {"calibration", content}};
+  const std::string text = file.dump() + "\n";
+  if (std::ssize(text) > kLargestCalibration) {
+    throw Error(fmt::format("cannot write {}", (folder / file_of(mode_)).string()),
+                {fmt::format("it would pass the limit of {} MiB", kLargestCalibration >> 20)},
+                "calibrate fewer steps, or capture less");
+  }
+  write_text(folder / file_of(mode_), text);
 }
 
 std::optional<Calibration> Calibration::load(const std::filesystem::path& folder, Mode mode) {
   const auto path = folder / file_of(mode);
-  if (std::error_code ignored; !std::filesystem::exists(path, ignored)) return std::nullopt;
-  const std::string text = read_text(path);
+  const auto text = read_trace_json(path, kLargestCalibration);
+  if (!text) return std::nullopt;
   try {
-    const json file = json::parse(text);
-    if (file.at("format") != kFormat) throw std::runtime_error("its format is unknown");
+    const json file = json::parse(*text);
+    if (file.at("format") != kTraceFormat) throw newer_file(path, count_in(file["format"], 0));
     const json& content = file.at("calibration");
-    if (file.at("xxh3") != seal(content)) throw std::runtime_error("it fails its checksum");
+    if (file.at("xxh3") != seal_of(content.dump()))
+      throw std::runtime_error("it fails its checksum");
     const auto format = parse_dtype(content.at("jitter").get<std::string>());
     if (!format || content.at("mode") != name_of(mode))
       throw std::runtime_error("its kind is unknown");
     Calibration calibration(*format, mode);
-    content.at("digests").get_to(calibration.digests_);
+    for (const json& pair : content.at("digests")) {
+      if (!pair.at(1).is_number_unsigned()) throw std::runtime_error("a digest is no number");
+      calibration.bind(count_in(pair.at(0), 0), pair.at(1));
+    }
     for (const auto& [key, sums] : content.at("tensors").items()) {
-      calibration.tensors_[key] = {sums.at(0), {sums.at(1), sums.at(2), sums.at(3)}};
+      calibration.tensors_[key] = {
+          count_in(sums.at(0), 1),
+          {square_in(sums.at(1)), square_in(sums.at(2)), square_in(sums.at(3))}};
     }
     calibration.pool();
     return calibration;
+  } catch (const Error&) {
+    throw;
   } catch (const std::exception& failure) {
-    throw Error(fmt::format("{} is damaged or from another version of ttrace", path.string()),
-                {failure.what()},
+    throw Error(fmt::format("{} is damaged", path.string()), {failure.what()},
                 "record the reference again with --calibrate, or remove this file to do without");
   }
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,8 @@ class YamlFile {
  public:
   /// `title` completes "cannot read ...".
   YamlFile(const std::string& text, std::string title);
+  /// As much of a file as the constructor needs to parse it, or to refuse it for its size.
+  [[nodiscard]] static std::string read(const std::filesystem::path& path);
 
   [[nodiscard]] const YamlValue& root() const { return root_; }
 

@@ -5,6 +5,7 @@
 #include "ttrace/gate_report.h"
 #include "ttrace/inventory.h"
 #include "ttrace/report.h"
+#include "ttrace/verify.h"
 
 /// Names and log lines may hold any bytes. In every format they stay text.
 namespace ttrace {
@@ -14,6 +15,7 @@ namespace ttrace {
 /// What needs reading about each candidate, and then one table.
 [[nodiscard]] std::string to_text(const GateReport& gate);
 [[nodiscard]] std::string to_text(const Problem& problem);
+[[nodiscard]] std::string to_text(const Verification& verification);
 
 /// The keys are public; docs/report.schema.json has them.
 [[nodiscard]] std::string to_json(const Report& report);

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "ttrace/error_model.h"
 #include "ttrace/id.h"
@@ -25,6 +26,9 @@ class Calibration {
   /// The format whose round-off the jitter imitated.
   [[nodiscard]] DType format() const { return format_; }
   [[nodiscard]] int runs() const;
+  [[nodiscard]] std::vector<int> steps() const;
+  /// Its name in a trace's folder.
+  [[nodiscard]] std::string_view file() const;
 
   /// Ties a step's figures to the files that they were measured on.
   void bind(int step, std::uint64_t digest) { digests_[step] = digest; }

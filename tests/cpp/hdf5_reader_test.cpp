@@ -1,0 +1,104 @@
+#include <gtest/gtest.h>
+#include <hdf5.h>
+
+#include <fstream>
+
+#include "checks.h"
+#include "scratch_folder.h"
+#include "ttrace/run.h"
+#include "ttrace/store.h"
+#include "ttrace/trace_file.h"
+
+namespace ttrace::test {
+namespace {
+
+/// Each tensor begins with its own number.
+void write_numbers(const std::filesystem::path& path, int count) {
+  FileWriter writer(path);
+  for (int number = 0; number < count; ++number) {
+    const int values[16] = {number};
+    writer.add({.id = {.role = Role::buffer}, .dtype = DType::i32, .shape = {16}},
+               reinterpret_cast<const std::byte*>(values));
+  }
+  writer.commit({.run_id = "run"}, {});
+}
+
+/// All that libhdf5 finds in an object and below it, as text.
+std::string as_the_library_reads(hid_t parent, const std::string& name) {
+  const hid_t object = H5Oopen(parent, name.c_str(), H5P_DEFAULT);
+  if (object < 0) return "unreadable";
+  std::string text = name;
+  for (const char* key : {"ttrace_format", "step", "rank", "world_size", "xxh3"}) {
+    if (H5Aexists(object, key) <= 0) continue;
+    std::uint64_t value = 0;
+    const hid_t attribute = H5Aopen(object, key, H5P_DEFAULT);
+    H5Aread(attribute, H5T_NATIVE_UINT64, &value);
+    H5Aclose(attribute);
+    text += " " + std::to_string(value);
+  }
+  if (H5Iget_type(object) == H5I_DATASET) {
+    const hid_t type = H5Dget_type(object);
+    std::string bytes(H5Dget_storage_size(object) + 1, '\0');
+    H5Dread(object, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, bytes.data());
+    H5Tclose(type);
+    text += bytes;
+  } else if (H5G_info_t group{}; H5Gget_info(object, &group) >= 0) {
+    for (hsize_t i = 0; i < group.nlinks; ++i) {
+      char child[32] = {};
+      H5Lget_name_by_idx(object, ".", H5_INDEX_NAME, H5_ITER_INC, i, child, 31, H5P_DEFAULT);
+      text += as_the_library_reads(object, child);
+    }
+  }
+  H5Oclose(object);
+  return text;
+}
+
+std::string as_the_library_reads(const std::filesystem::path& path) {
+  const hid_t file = H5Fopen(path.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT);
+  std::string text = as_the_library_reads(file, "/");
+  H5Fclose(file);
+  return text;
+}
+
+// From links in the group's header to a tree of four levels over a heap with tables in its table.
+TEST(Hdf5Reader, FindsEveryDatasetOfAGroupOfAnySize) {
+  const ScratchFolder folder;
+  for (const int count : {0, 1, 8, 9, 46, 1200, 40'000}) {
+    const auto path = folder.path() / std::to_string(count);
+    write_numbers(path, count);
+    const TraceFile file(path);
+    ASSERT_EQ(std::ssize(file.records()), count);
+    file.verify();
+  }
+}
+
+TEST(Hdf5Reader, NoticesAFlipInEveryByteThatTheLibraryReads) {
+  const ScratchFolder folder;
+  const auto path = folder.path() / "step0-rank0.h5";
+  write_numbers(path, 46);
+  const std::string before = as_the_library_reads(path);
+  const std::string bytes = read_text(path);
+  ASSERT_GT(before.size(), 46U * 50);
+
+  // A flip that goes unnoticed stays, so that the library meets all of them together.
+  std::fstream stream(path, std::ios::in | std::ios::out | std::ios::binary);
+  int unnoticed = 0;
+  for (std::size_t at = 0; at < bytes.size(); ++at) {
+    const auto put = [&](int byte) {
+      stream.seekp(static_cast<std::streamoff>(at)).put(static_cast<char>(byte)).flush();
+    };
+    put(bytes[at] ^ (1 << (at % 8)));
+    try {
+      TraceFile(path).verify();
+      ++unnoticed;
+    } catch (const Error& error) {
+      ASSERT_TRUE(mentions(error.what(), path)) << "byte " << at;
+      put(bytes[at]);
+    }
+  }
+  EXPECT_GT(unnoticed, 0);  // The padding.
+  EXPECT_TRUE(as_the_library_reads(path) == before);
+}
+
+}  // namespace
+}  // namespace ttrace::test

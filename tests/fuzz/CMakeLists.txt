@@ -1,0 +1,16 @@
+# The tests run these targets on seeded inputs, and `make fuzz` runs them under libFuzzer.
+add_library(ttrace_fuzz STATIC sealed_bytes.cpp step_content.cpp trace_target.cpp yaml_target.cpp)
+set_target_properties(ttrace_fuzz PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(ttrace_fuzz PRIVATE -O0)
+target_compile_definitions(ttrace_fuzz PRIVATE TTRACE_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/cpp/data")
+target_include_directories(ttrace_fuzz PUBLIC . PRIVATE ../cpp ../../libttrace/src)
+target_link_libraries(ttrace_fuzz PUBLIC ttrace_commands)
+
+if(TTRACE_FUZZERS)
+  foreach(name trace yaml)
+    add_executable(fuzz_${name} main.cpp)
+    target_compile_definitions(fuzz_${name} PRIVATE TTRACE_FUZZ_TARGET=${name}_target)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+    target_link_libraries(fuzz_${name} PRIVATE ttrace_fuzz)
+  endforeach()
+endif()
