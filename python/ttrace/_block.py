@@ -50,18 +50,18 @@ _sessions: dict[tuple[int, Path], Session] = {}
 
 def open_session(folder: Path, steps: str | None) -> Session:
     """Joins the folder's run, or starts one of the given steps."""
-    run, obstacle = None, None
+    session = Session(folder, capture.Run())
     try:
-        run = capture.read_run(folder)
+        if (handed_down := capture.read_run(folder)) is not None:
+            session.run = handed_down
+            return session
+        session.run.id = _meeting.first_said("run", capture.new_run_id())
     except TraceError as failure:
-        obstacle = failure
-    if run is None:
-        run = capture.Run()
-        run.id = _meeting.first_said("run", capture.new_run_id())
-        run.command = shlex.join(sys.argv)
-        if steps is not None:
-            run.steps = capture.parse_steps(str(steps))
-    return Session(folder, run, obstacle=obstacle)
+        session.obstacle = failure
+    session.run.command = shlex.join(sys.argv)
+    if steps is not None:
+        session.run.steps = capture.parse_steps(str(steps))
+    return session
 
 
 def _session_for(folder: Path, steps: str | None, model: Any) -> Session:

@@ -15,10 +15,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from ttrace import _pytorch
 from ttrace._errors import TraceError, error
+from ttrace._job_store import job_store
 from ttrace._native import capture
 
 _PATIENCE_SECONDS = 30  # Until a waiting rank says for whom.
@@ -38,16 +37,20 @@ def new_series(kind: str) -> str:
     return f"{kind}{_series[kind]}"
 
 
-def _store() -> Any:
-    # torchrun keeps one store over all restarts.
-    prefix = f"ttrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    c10d: Any = dist.distributed_c10d
-    return c10d.PrefixStore(prefix, c10d._get_default_store())
+def _lost(failure: RuntimeError) -> TraceError:
+    return error(
+        "the job's key-value store was lost",
+        str(failure).partition("\n")[0],
+        advice="see whether a rank or the launcher has died",
+    )
 
 
 def first_said(key: str, text: str) -> str:
     """What the first rank to call this with the key passed. None waits for another."""
-    return _store().compare_set(key, "", text).decode() if _pytorch.world()[1] > 1 else text
+    try:
+        return job_store().compare_set(key, "", text).decode() if _pytorch.world()[1] > 1 else text
+    except RuntimeError as failure:
+        raise _lost(failure) from None
 
 
 def _machine() -> str:
@@ -71,7 +74,7 @@ def introduce() -> None:
     if ranks > 1:
         with contextlib.suppress(OSError, RuntimeError):
             pid = os.readlink("/proc/self")
-            _store().set(f"process{rank}", f"{_machine()} {pid} {_birth(pid)}")
+            job_store().set(f"process{rank}", f"{_machine()} {pid} {_birth(pid)}")
 
 
 def _has_ended(store: Any, rank: int) -> bool:
@@ -100,7 +103,7 @@ class Meeting:
         own = TraceError(f"rank {rank}: {failure}")
         own.__cause__ = failure.__cause__
         try:
-            agreed = self._decide(_store(), _FAILED, own)
+            agreed = self._decide(job_store(), _FAILED, own)
         except RuntimeError:
             return own
         return agreed if type(agreed) is TraceError and str(agreed) != str(own) else own
@@ -111,13 +114,9 @@ class Meeting:
             return None
         introduce()
         try:
-            return self._wait(_store(), ready)
+            return self._wait(job_store(), ready)
         except RuntimeError as failure:
-            return error(
-                f"the job's store was lost in step {self.step}",
-                str(failure).partition("\n")[0],
-                advice="see why the process that kept it has ended: rank 0, or the launcher",
-            )
+            return _lost(failure)
 
     def _key(self, suffix: object) -> str:
         return f"{self.name}/{self.step}/{suffix}"

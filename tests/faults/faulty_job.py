@@ -9,6 +9,7 @@ import atexit
 import collections
 import contextlib
 import ctypes
+import fcntl
 import gc
 import hashlib
 import json
@@ -30,7 +31,7 @@ from torch.nn.utils import clip_grad
 from torch.optim import optimizer as optimizers
 
 import ttrace
-from ttrace import _host_memory, _live
+from ttrace import _host_memory, _job_store, _live
 from ttrace._native import capture
 
 SCENARIO, FOLDER, SCRATCH = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
@@ -171,6 +172,19 @@ class Death(Job):
             dist.barrier()
             if self.last:
                 time.sleep(0.2)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+class DeathWhileWritingToTheStore(Death):
+    def inside(self, step):
+        if step == 1:
+            _job_store.FILE_SECONDS = 0.5
+            dist.barrier()
+            if self.last:
+                time.sleep(0.2)
+                with (SCRATCH / "0/store").open("ab") as store:
+                    fcntl.flock(store, fcntl.LOCK_EX)
+                    store.write((5).to_bytes(4, "little"))  # A key's length, and no key.
                 os.kill(os.getpid(), signal.SIGKILL)
 
 

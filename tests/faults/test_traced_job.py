@@ -78,6 +78,11 @@ def test_a_rank_that_dies_is_not_waited_for(lab, job, whole):
     lab.compare(whole, folder, "--steps", "0:1").matches()
 
 
+def test_a_rank_that_dies_in_the_middle_of_a_write_to_a_file_store(job):
+    _, (first, _) = job("DeathWhileWritingToTheStore")
+    assert "store was lost" in job.one_error([first])
+
+
 def test_ranks_whose_blocks_depend_on_each_other_s_sequel_go_on(lab, job, whole, untraced_weights):
     folder, ranks = job("Staggered", timeout=0.3)
     assert job.weights(ranks) == untraced_weights

@@ -1,0 +1,51 @@
+"""ttrace's corner of the key-value store through which the job's ranks found one another."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+FILE_SECONDS = 30.0
+
+
+def job_store() -> Any:
+    """Every call of it ends, if need be in a `RuntimeError`. Do not keep it past a block."""
+    c10d: Any = dist.distributed_c10d
+    # torchrun keeps one store over all restarts.
+    prefix = f"ttrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    store = c10d.PrefixStore(prefix, c10d._get_default_store())
+    in_file = type(store._underlying_non_prefix_store).__name__ == "FileStore"
+    return _Watched(store) if in_file else store
+
+
+class _Watched:
+    """torch's `FileStore` reads for ever if a rank was killed in the middle of a write. So each call
+    is made by a thread that can be left behind."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *arguments: _bounded(getattr(self._store, name), *arguments)
+
+
+def _bounded(call: Callable[..., Any], *arguments: Any) -> Any:
+    answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def ask() -> None:
+        try:
+            answers.put(call(*arguments))
+        except Exception as failure:
+            answers.put(RuntimeError(str(failure)))
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(FILE_SECONDS)
+    if answers.empty():
+        raise RuntimeError(f"its file gave no answer within {FILE_SECONDS:g} s")
+    if isinstance(answer := answers.get(), RuntimeError):
+        raise answer
+    return answer
