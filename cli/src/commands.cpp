@@ -150,12 +150,15 @@ int run_compare(const Arguments& arguments) {
   try {
     CompareOptions options{.threads = mpi ? std::max(arguments.threads, 1) : arguments.threads,
                            .team = &team};
+    std::string rules;
     agree(team, [&] {
       options.rules = rules_of(arguments);
+      if (mpi) rules = setting(arguments, "rules", read_text).value_or("");
       options.steps = setting(arguments, "steps", parse_steps);
       options.false_alarm_rate =
           setting(arguments, "false-alarm-rate", parse_rate).value_or(kDefaultFalseAlarmRate);
     });
+    expect_same(team, rules, "rules");
     report = compare(arguments.reference, arguments.candidate, options);
   } catch (const Error& error) {
     report.problem = error.problem();

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "parcel.h"
+#include "ttrace/checksum.h"
 
 namespace ttrace {
 namespace {
@@ -43,6 +44,15 @@ void agree(Team& team, const std::function<void()>& work) {
   if (votes[1] > 0)
     problem.evidence.push_back(fmt::format("rank {} met this, but not every rank did", first));
   throw Error(std::move(problem));
+}
+
+void expect_same(Team& team, const std::string& seen, const std::string& what) {
+  const auto hash = static_cast<std::int64_t>(checksum(std::as_bytes(std::span(seen))));
+  std::int64_t extremes[] = {hash, ~hash};
+  team.keep_largest(extremes);
+  if (extremes[0] == ~extremes[1]) return;
+  throw Error(fmt::format("the ranks do not all see the same {}", what), {},
+              "give all ranks the same options, and folders that are shared between their nodes");
 }
 
 }  // namespace ttrace

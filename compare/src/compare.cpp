@@ -27,7 +27,7 @@ Report compare_folders(const fs::path& reference, const fs::path& folder,
   comparer->begin(candidate->run());
   comparer->heed_marks(folder);
   const auto theirs = candidate->steps();
-  expect_same(fmt::format("{}", fmt::join(theirs, " ")), "steps in " + folder.string());
+  expect_same(team, fmt::format("{}", fmt::join(theirs, " ")), "steps in " + folder.string());
   for (const int number : comparer->steps()) {
     if (std::ranges::binary_search(theirs, number)) {
       comparer->add(open_together(*candidate, number));

@@ -41,23 +41,36 @@ std::vector<int> chosen_steps(const Trace& reference, const std::optional<Steps>
   return steps;
 }
 
-}  // namespace
-
-void expect_same(const std::string& seen, const std::string& what) {
-  const auto hash = static_cast<std::int64_t>(checksum(std::as_bytes(std::span(seen))));
-  std::int64_t extremes[] = {hash, ~hash};
-  Crew::current().team().keep_largest(extremes);
-  if (extremes[0] == ~extremes[1]) return;
-  throw Error(fmt::format("the ranks do not all see the same {}", what), {},
-              "give all ranks the same options, and folders that are shared between their nodes");
+/// A replica that one rank left out would look like one that does not exist.
+void expect_one_selection(const Catalog& catalog) {
+  const auto selection = [](const TraceFile& file) {
+    std::string text = "level:" + file.header().fact("level");
+    for (const auto& [key, count] : file.header().facts) {
+      if (key.starts_with("include:") || key.starts_with("exclude:")) text += ", " + key;
+    }
+    return text;
+  };
+  const std::string first = selection(catalog.files().front());
+  for (const TraceFile& file : catalog.files()) {
+    if (selection(file) == first) continue;
+    throw Error(
+        fmt::format("the ranks of one run captured different parts of step {}", catalog.step()),
+        {fmt::format("rank 0 has {}", first),
+         fmt::format("rank {} has {} {}", file.header().rank, selection(file),
+                     file.path().empty() ? "" : "in " + file.path().string())},
+        "give every rank the same level, include and exclude");
+  }
 }
+
+}  // namespace
 
 std::vector<TraceFile> open_together(const Trace& trace, int step) {
   std::vector<TraceFile> files;
   agree(Crew::current().team(), [&] { files = trace.open(step); });
   std::string digests;
   for (const TraceFile& file : files) digests += std::to_string(file.digest());
-  expect_same(digests, fmt::format("step {} in {}", step, trace.folder().string()));
+  expect_same(Crew::current().team(), digests,
+              fmt::format("step {} in {}", step, trace.folder().string()));
   return files;
 }
 
@@ -79,7 +92,8 @@ void Comparer::begin(const std::optional<Run>& run) {
                         : std::nullopt,
         .isolation = report_.isolated});
   });
-  expect_same(fmt::format("{} {} {} {}", fmt::join(steps_, " "), options_.false_alarm_rate,
+  expect_same(Crew::current().team(),
+              fmt::format("{} {} {} {}", fmt::join(steps_, " "), options_.false_alarm_rate,
                           setting_->plain.has_value(), report_.isolated),
               "steps, calibration and false-alarm rate");
   heed_marks(reference_.folder());
@@ -92,13 +106,15 @@ void Comparer::begin(const std::optional<Run>& run) {
 
 void Comparer::heed_marks(const std::filesystem::path& folder) {
   auto marked = marked_incomplete(folder);
-  expect_same(marked ? "marked" : "", "files in " + folder.string());
+  expect_same(Crew::current().team(), marked ? "marked" : "", "files in " + folder.string());
   if (!marked_) marked_ = std::move(marked);
 }
 
 void Comparer::add(std::vector<TraceFile> candidate) {
   auto reference = open_together(reference_, candidate.front().header().step);
   auto step = std::make_unique<Step>(std::move(reference), std::move(candidate), setting_.value());
+  expect_one_selection(step->reference);
+  expect_one_selection(step->candidate);
   set_margins(step->reference);
   for (const auto* calibration : {&setting_->plain, &setting_->isolated})
     check_provenance(*calibration, reference_.folder(), step->reference);

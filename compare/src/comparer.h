@@ -48,10 +48,6 @@ class Comparer {
   Report report_;
 };
 
-/// Throws unless `seen` is the same on all members of the crew. With other files, steps or options
-/// they would come to other decisions, and wait for each other for ever.
-void expect_same(const std::string& seen, const std::string& what);
-
 /// Opens a step on all members of the crew, and makes sure that they all see the same one.
 [[nodiscard]] std::vector<TraceFile> open_together(const Trace& trace, int step);
 

@@ -15,9 +15,11 @@ class HeldValues {
   /// How many bytes of copies may stay for later use.
   static constexpr std::int64_t kMostCopied = std::int64_t{128} << 20;
 
-  /// Exchanges the tables of each rank's step and returns them by rank. It forgets the values of
-  /// all earlier steps but the last. A collective.
+  /// Exchanges the tables of each rank's step and returns them by rank. A collective.
   [[nodiscard]] std::vector<TraceFile> add_step(HeldStep own, Team& team);
+
+  /// Lets go of the step before the latest, which only the latest's comparison needs.
+  void forget_earlier() { earlier_.clear(); }
 
   /// The ranks that have these very values, in order.
   [[nodiscard]] const std::vector<int>& holders(const Entry& record) const;

@@ -22,6 +22,7 @@ struct LiveCheck::State {
     const Crew crew(std::max(options.threads, 1), team, &held);
     if (next == comparer.steps().front()) comparer.begin(std::nullopt);
     comparer.add(held.add_step(std::move(step), team));
+    held.forget_earlier();
     ++next;
   }
 
@@ -47,8 +48,11 @@ Report LiveCheck::add(HeldStep step, Team& team) {
   } catch (const Error& error) {
     state_->failure = error.problem();
   }
-  if (state_->failure) return {.problem = state_->failure};
-  return state_->comparer.report();
+  Report report = state_->comparer.report();
+  if (!state_->failure) return report;
+  if (report.verdict != Verdict::diverged) return {.problem = state_->failure};
+  report.notes.push_back("a later step could not be compared: " + state_->failure->summary);
+  return report;
 }
 
 }  // namespace ttrace

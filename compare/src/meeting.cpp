@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "crew.h"
+
 namespace ttrace {
 namespace {
 
@@ -12,20 +14,23 @@ constexpr std::size_t kFewSlots = 8;
 /// Hashes each block of a stored shard as its last element is read, when it is in the cache.
 class Hasher {
  public:
-  explicit Hasher(const Shard& shard)
+  /// Each member of a team may read a copy of its own, and so must hash all that it has `touched`.
+  Hasher(const Shard& shard, bool touched)
       : shard_(shard),
+        touched_(touched),
         size_(static_cast<std::int64_t>(size_of(shard.record->dtype))),
         bytes_(shard.record->bytes()) {}
 
   void has_read(std::int64_t first, std::int64_t count) const {
     const auto begin = first * size_ / kChecksumBlock * kChecksumBlock;
     const auto last = (first + count) * size_;
-    const auto end = last == bytes_ ? last : last / kChecksumBlock * kChecksumBlock;
+    const auto end = touched_ || last == bytes_ ? last : last / kChecksumBlock * kChecksumBlock;
     if (begin < end) shard_.file->hash_blocks(*shard_.record, {begin, end});
   }
 
  private:
   const Shard& shard_;
+  bool touched_;
   std::int64_t size_;
   std::int64_t bytes_;
 };
@@ -122,7 +127,8 @@ RunTotal compare_meeting(const Meeting& meeting, Slice window, const MeasureOpti
   const auto hashers = [&](const std::vector<const Shard*>& shards) {
     std::vector<Hasher> all;
     for (const Shard* shard : shards) {
-      if (shard->file->has_values() && !options.probe) all.emplace_back(*shard);
+      if (shard->file->has_values() && !options.probe)
+        all.emplace_back(*shard, crew.team().size() > 1);
     }
     return all;
   };

@@ -111,11 +111,19 @@ std::optional<DType> hidden_format(const Tensor& tensor) {
 void verify_values(std::span<const TraceFile> files) {
   Crew& crew = Crew::current();
   for (const TraceFile& file : files) {
-    if (file.block_hashes().empty()) continue;
-    crew.team().keep_largest(file.block_hashes());
+    const auto hashes = file.block_hashes();
+    if (hashes.empty()) continue;
+    const std::vector own(hashes.begin(), hashes.end());
+    crew.team().keep_largest(hashes);
     hash_the_rest(file, crew);
+    // Another member's sound copy of a block does not vouch for the one that this member read.
+    for (std::size_t i = 0; i < own.size(); ++i) {
+      if (own[i] != TraceFile::kUnhashed) hashes[i] = own[i];
+    }
   }
-  for (const TraceFile& file : files) file.verify();
+  agree(crew.team(), [&] {
+    for (const TraceFile& file : files) file.verify();
+  });
 }
 
 }  // namespace ttrace

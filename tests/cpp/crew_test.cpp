@@ -106,6 +106,32 @@ TEST_F(LargeTensor, TheLiveCheckSendsNoSlicesBetweenRanks) {
   EXPECT_LT(sent, 10'000);
 }
 
+TEST_F(LargeTensor, OneRanksDamagedCopyOfTheReferenceIsNoFinding) {
+  const ScratchFolder copy;
+  const auto path = step_path(copy.path(), 0, 0);
+  std::filesystem::copy(step_path(reference.path(), 0, 0), path);
+  const auto offset = TraceFile(path).records().back().offset;
+  // The first element is rank 0's to compare.
+  for (const char byte : {'\x41', '\x42', '\x43', '\x44'}) {
+    std::fstream(path, std::ios::in | std::ios::out | std::ios::binary).seekp(offset + 3).put(byte);
+    const auto reports = ThreadTeam::run(4, [&](Team& team) {
+      return LiveCheck((team.rank() == 0 ? copy : reference).path(), {})
+          .add(held_step(ranks, team.rank()), team);
+    });
+    for (const Report& report : reports) EXPECT_NE(report.verdict, Verdict::diverged);
+  }
+}
+
+TEST_F(LargeTensor, RanksThatCaptureDifferentPartsNeverMatch) {
+  const auto reports = ThreadTeam::run(4, [&](Team& team) {
+    HeldStep step = held_step(ranks, team.rank());
+    if (team.rank() == 1) step.header.facts["exclude:head*"] = "2";
+    return LiveCheck(reference.path(), {}).add(std::move(step), team);
+  });
+  for (const Report& report : reports)
+    EXPECT_TRUE(report.problem.value().summary.starts_with("the ranks of one run captured"));
+}
+
 TEST_F(LargeTensor, MembersThatSeeOtherFoldersAllRefuse) {
   const auto reports = ThreadTeam::run(3, [&](Team& team) {
     return compare(reference.path(), (team.rank() == 1 ? reference : candidate).path(),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 
 #include "ttrace/team.h"
 
@@ -13,5 +14,9 @@ namespace ttrace {
 /// all throw the first one's `Error`, so that none goes on to wait for the others.
 /// `work` must not use the team.
 void agree(Team& team, const std::function<void()>& work);
+
+/// Throws `Error` unless `seen` is the same on all members. With other files, steps or options
+/// they would come to other decisions, and wait for each other for ever.
+void expect_same(Team& team, const std::string& seen, const std::string& what);
 
 }  // namespace ttrace

@@ -22,7 +22,8 @@ class LiveCheck {
 
   /// Compares the next of those steps, together with the job's other ranks, which all call this.
   /// All get the same report, on the steps so far. Bad input, or a failure of the team, gives the
-  /// verdict `incomparable` from then on. The step is kept until the next one has been compared.
+  /// verdict `incomparable` from then on, unless an earlier step diverged. The step is kept until
+  /// the next one has been compared.
   [[nodiscard]] Report add(HeldStep step, Team& team);
 
  private:
