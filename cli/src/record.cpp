@@ -57,7 +57,7 @@ void claim_folder(const fs::path& folder, bool overwrite) {
   bool has_steps = false;
   for (const auto& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename().string();
-    if (!is_trace_file(name) && !is_incomplete_mark(name)) continue;
+    if (!is_trace_file(name)) continue;
     ours.push_back(entry.path());
     has_steps = has_steps || name.starts_with("step");
   }

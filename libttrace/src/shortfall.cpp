@@ -56,10 +56,12 @@ std::optional<Problem> marked_incomplete(const fs::path& folder) {
     if (is_incomplete_mark(entry.path().filename().string())) marks.insert(entry.path());
   }
   if (marks.empty()) return std::nullopt;
-  return Problem{fmt::format("{} is marked as incomplete, by {}", folder.string(),
-                             marks.begin()->filename().string()),
-                 lines_of_mark(*marks.begin()),
-                 "let the job finish the steps that it traces, or record anew in another folder"};
+  return Problem{
+      fmt::format("{} is marked as incomplete, by {}", folder.string(),
+                  marks.begin()->filename().string()),
+      lines_of_mark(*marks.begin()),
+      "let the job finish the steps that it traces, or record anew in another folder; if "
+      "another job left the mark, remove that file"};
 }
 
 }  // namespace ttrace

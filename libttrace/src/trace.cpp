@@ -129,7 +129,7 @@ std::vector<TraceFile> Trace::open(int step) const {
                        header.world_size, header.run_id),
            header.run_id != id
                ? fmt::format("{} is from run {}", witness.string(), id)
-               : fmt::format("by its name it should hold step {} of rank {}, and by {} of {}", step,
+               : fmt::format("its name says step {} of rank {}, and {} counts {} rank(s)", step,
                              listing.finished[i], files.front().path().filename().string(),
                              files.front().header().world_size)},
           "give each run a folder of its own, and keep the files' names");

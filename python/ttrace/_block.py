@@ -55,7 +55,7 @@ def open_session(folder: Path, steps: str | None) -> Session:
         if (handed_down := capture.read_run(folder)) is not None:
             session.run = handed_down
             return session
-        session.run.id = _meeting.first_said("run", capture.new_run_id())
+        session.run.id = _meeting.first_said(f"{session.series}/run", capture.new_run_id())
     except TraceError as failure:
         session.obstacle = failure
     session.run.command = shlex.join(sys.argv)

@@ -44,6 +44,10 @@ class _Bound(functools.partial[Any]):
     def __deepcopy__(self, _memo: Any) -> "_Bound":
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled module gets a hook that does nothing, and that loads without ttrace."""
+        return getattr, (contextlib.nullcontext(), "__exit__")
+
 
 def _remove(handles: list[RemovableHandle]) -> None:
     while handles:

@@ -141,3 +141,35 @@ def test_record_fails_if_its_job_went_on_untraced(lab, job):
 def test_a_sample_of_make_faults(lab, name, size):
     result = lab.run(ROOT / f"benchmarks/faults/{name}.py", 1, str(size))
     assert result.status == 0 and result.text.startswith(f"{size} "), result.text
+
+
+def test_two_folders_of_one_job_cannot_be_mixed(lab, script):
+    first, second = lab.new_path(), lab.new_path()
+    path = script(f"""
+        torch.distributed.init_process_group("gloo")
+        for folder in ({str(first)!r}, {str(second)!r}):
+            with ttrace.trace(model, optimizer, path=folder):
+                train_step()
+        torch.distributed.barrier()
+    """)
+    assert lab.run(path, 2).status == 0
+    assert ttrace("verify", first).status == 0
+    (second / "step0-rank1.h5").replace(first / "step0-rank1.h5")
+    mixed = ttrace("verify", first)
+    assert mixed.status == 2 and "does not belong" in mixed.text
+
+
+def test_a_model_can_be_copied_and_pickled_inside_a_block(lab, script):
+    path = script(f"""
+        import copy, pickle
+        with ttrace.trace(model, optimizer, path={str(lab.new_path())!r}):
+            train_step()
+            saved, average = pickle.dumps(model), copy.deepcopy(model)
+        batch = torch.ones(2, 16)
+        for pickled in (saved, pickle.dumps(average)):
+            assert b"ttrace" not in pickled
+            assert torch.equal(pickle.loads(pickled)(batch), model(batch))
+        assert torch.equal(average(batch), model(batch))
+    """)
+    done = lab.run(path)
+    assert done.status == 0, done.text
