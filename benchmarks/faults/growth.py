@@ -8,6 +8,7 @@ every tenth, so memory is judged by the median one: Python's table of interned n
 double once.
 """
 
+import contextlib
 import ctypes
 import gc
 import itertools
@@ -16,6 +17,7 @@ import os
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from tiny_training import Training, fork_ranks, wait_for
@@ -28,6 +30,18 @@ ALLOWED = {"heap": 1000, "objects": 1}
 
 class _MallocInfo(ctypes.Structure):
     _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def _resting_threads() -> int:
+    """A thread that Python has joined is still there until it has had the time to exit."""
+    for _ in range(200):
+        time.sleep(0.01)
+        with contextlib.suppress(OSError):
+            tasks = Path("/proc/self/task").glob("*/stat")
+            states = [task.read_text().rpartition(")")[2].split()[0] for task in tasks]
+            if states.count("S") == len(states) - 1:
+                break
+    return len(os.listdir("/proc/self/task"))
 
 
 def measure() -> dict[str, int]:
@@ -43,7 +57,7 @@ def measure() -> dict[str, int]:
         * os.sysconf("SC_PAGESIZE"),
         "objects": sys.getallocatedblocks(),
         "files": len(os.listdir("/proc/self/fd")),
-        "threads": len(os.listdir("/proc/self/task")),
+        "threads": _resting_threads(),
     }
 
 
@@ -54,17 +68,17 @@ def main(steps: int = 200) -> bool:
 
         def train(rank: int) -> None:
             gc.freeze()  # Collecting torch's own objects would take most of the time.
-            training, samples = Training(width=128), []
+            training = Training(width=128)
             for step in range(steps):
                 with ttrace.trace(training.model, path=folder / "trace", steps=f"0:{steps}"):
                     training.step(step)
                 if (step + 1) % (steps // 10) == 0:
-                    samples.append(measure())
-            (folder / f"{rank}.json").write_text(json.dumps(samples))
+                    with (folder / f"{rank}.jsonl").open("a") as file:  # A list would grow.
+                        print(json.dumps(measure()), file=file)
 
         if wait_for(fork_ranks(train, 2, folder / "job"), 600) != [0, 0]:
             sys.exit((folder / "job/0.log").read_text())
-        samples = json.loads((folder / "0.json").read_text())
+        samples = list(map(json.loads, (folder / "0.jsonl").read_text().splitlines()))
         traced = ttrace.open(folder / "trace").steps
         size = (folder / "trace/step0-rank0.h5").stat().st_size
 
