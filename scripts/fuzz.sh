@@ -7,7 +7,7 @@ sources=$(dirname "$0")/../tests/fuzz
 corpus=$1/corpus/$2
 mkdir -p "$corpus"
 case $2 in
-  trace) options=(-max_len=256) ;;
+  trace) options=(-max_len=96 -len_control=0 -entropic_scale_per_exec_time=1) ;;
   yaml) options=(-max_len=2048 -dict="$sources/yaml.dict" "$sources/yaml-seeds") ;;
 esac
 [[ ! -w /dev/shm ]] || export TMPDIR=/dev/shm

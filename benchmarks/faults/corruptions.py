@@ -4,7 +4,8 @@
 
 The victim is a file of the reference or of the candidate, which is correct or has a bug. Both
 commands must exit 2 and name the file. Only if h5py or json reads the same from it as before, or if
-a file that a trace can do without is gone, may they answer as they did before.
+a file that a trace can do without is gone, may they answer as they did before. And where
+only the last step is gone, `compare` may still report the bug that it finds in the first.
 """
 
 import collections
@@ -26,7 +27,7 @@ from ttrace._build import installed
 sys.path.append(str(Path(__file__).parents[2] / "tests/support"))
 from harness import TENSOR_PARALLEL, Lab
 
-FINE = ("refused", "harmless")
+FINE = ("refused", "harmless", "bug found")
 FAULTS = ("false pass", "false blame", "unnoticed", "unnamed", "crash", "hang")
 original_content = cache(content)
 
@@ -97,6 +98,8 @@ class Sweep:
             if path.exists():
                 return "harmless" if content(path) == original_content(original) else "unnoticed"
             return "harmless" if path.suffix == ".json" else "unnoticed"
+        if (compared.returncode, verified.returncode) == (1, 2) and not path.exists():
+            return "bug found" if path.name.startswith("step1") else "unnoticed"
         if compared.returncode != verified.returncode:
             return "unnoticed"
         # A file that was renamed is named as it is now.

@@ -301,8 +301,9 @@ std::vector<Reading> readings(const Catalog& catalog) {
   std::vector<Reading> found;
   for (int batch_dim = 0; batch_dim < (local.size() > 1 ? 2 : 1); ++batch_dim) {
     for (const auto& replica_of : dealings) {
-      const auto sharing =
-          std::ranges::count_if(replica_of, [](const auto& entry) { return entry.second == 0; });
+      const auto sharing = std::ranges::count_if(replica_of, [&](const auto& entry) {
+        return entry.second == replica_of.begin()->second;
+      });
       for (const Guess& coarse : coarse_guesses(static_cast<int>(sharing), local.size())) {
         for (Guess& guess : refinements(coarse, local, {.any_stride = true})) {
           const auto plain = [](const Guess::Factor& factor) {

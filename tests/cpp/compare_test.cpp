@@ -7,6 +7,7 @@
 
 #include "scratch_folder.h"
 #include "small_traces.h"
+#include "ttrace/trace.h"
 
 namespace ttrace::test {
 namespace {
@@ -193,6 +194,23 @@ TEST(Compare, InfersNoLayoutThatExcusesSwappedShards) {
     EXPECT_EQ(compare_runs(sharded_run(1, {{6, 8}}, {role}, false), candidate).verdict,
               Verdict::diverged);
   }
+}
+
+TEST(Compare, ReadsABatchThatDataParallelRankZeroHasNoPartOf) {
+  const ScratchFolder folder;
+  const HeldStep step = held_step(sharded_run(1, {{6, 8}}, {Role::output}, false), 0);
+  FileWriter writer(step_path(folder.path(), 0, 0));
+  for (std::size_t i = 0; i < step.records.size(); ++i)
+    writer.add(step.records[i], step.values[i].get());
+  writer.commit({.axes = {{"dp", 1, 2}}}, step.calls);
+  EXPECT_EQ(compare(folder.path(), folder.path()).verdict, Verdict::match);
+}
+
+TEST(Compare, RefusesToTryMoreLayoutsThanTheLimit) {
+  const auto run = sharded_run(1, {Shape(32, 1)}, {Role::weight}, false);
+  const Report report = compare_runs(run, Ranks(72, run.front()));
+  EXPECT_EQ(report.verdict, Verdict::incomparable);
+  EXPECT_EQ(report.problem.value().summary, "cannot infer how layer.weight:weight is sharded");
 }
 
 TEST(Compare, NeverOverridesADeclaredLayout) {
