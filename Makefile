@@ -155,7 +155,7 @@ lint-python: venv
 lint-cpp: venv
 	$(FIND_CPP) -exec $(BIN)/clang-format --dry-run --Werror {} +
 	cmake --preset dev -B build/lint -DCMAKE_UNITY_BUILD=ON -DTTRACE_WERROR=OFF \
-	    -DPython_EXECUTABLE=$(abspath $(BIN))/python >/dev/null
+	    -DTTRACE_BENCHMARKS=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python >/dev/null
 	$(BIN)/python scripts/tidy.py build/lint $(FOLDERS)
 
 format: venv

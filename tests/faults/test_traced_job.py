@@ -137,7 +137,7 @@ def test_record_fails_if_its_job_went_on_untraced(lab, job):
     assert "wrote no trace" in ttrace("record", "--overwrite", folder, "--", "true").text
 
 
-@pytest.mark.parametrize(("name", "size"), [("kills", 12), ("growth", 80)])
+@pytest.mark.parametrize(("name", "size"), [("kills", 12), ("growth", 120)])
 def test_a_sample_of_make_faults(lab, name, size):
     result = lab.run(ROOT / f"benchmarks/faults/{name}.py", 1, str(size))
     assert result.status == 0 and result.text.startswith(f"{size} "), result.text
