@@ -39,15 +39,17 @@ double append(std::vector<std::byte>& bytes, Stored value) {
 }
 
 double append_as(DType dtype, std::vector<std::byte>& bytes, double number) {
+  // A narrow integer wraps around, which is defined only for a cast from another integer.
+  const auto whole = [&] { return static_cast<std::int64_t>(number); };
   switch (dtype) {
     case DType::f64: return append(bytes, number);
     case DType::f32:
     case DType::tf32: return append(bytes, static_cast<float>(number));
-    case DType::i64: return append(bytes, static_cast<std::int64_t>(number));
-    case DType::i32: return append(bytes, static_cast<std::int32_t>(number));
-    case DType::i16: return append(bytes, static_cast<std::int16_t>(number));
-    case DType::i8: return append(bytes, static_cast<std::int8_t>(number));
-    case DType::u8: return append(bytes, static_cast<std::uint8_t>(std::abs(number)));
+    case DType::i64: return append(bytes, whole());
+    case DType::i32: return append(bytes, static_cast<std::int32_t>(whole()));
+    case DType::i16: return append(bytes, static_cast<std::int16_t>(whole()));
+    case DType::i8: return append(bytes, static_cast<std::int8_t>(whole()));
+    case DType::u8: return append(bytes, static_cast<std::uint8_t>(std::abs(whole())));
     case DType::boolean: return append(bytes, number > 0);
     default: break;
   }
