@@ -1,5 +1,6 @@
 #include "held_values.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "parcel.h"

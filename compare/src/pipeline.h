@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "ttrace/store.h"
+#include "ttrace/trace_file.h"
 
 namespace ttrace {
 
