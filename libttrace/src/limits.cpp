@@ -39,6 +39,8 @@ void check_layout(const Layout& layout) {
       refuse(fmt::format("'{}' cannot name an axis", at.axis));
     check_range(split.dim, -kMostDims, kMostDims - 1, "the dim that a layout cuts");
     check_range(std::ssize(split.sections), 0, kMostSections, "the number of fused parts");
+    if (split.kind == Split::Kind::zigzag && !split.sections.empty())
+      refuse("a zigzag layout has no fused parts");
     for (const int section : split.sections)
       check_range(section, 1, INT32_MAX, "the size of a fused part");
     if (split.cuts()) parts *= at.size;
