@@ -74,8 +74,8 @@ def msprobe(model: nn.Module) -> Callable[[Path], contextlib.AbstractContextMana
 def count_tensors(folder: Path) -> dict[str, int]:
     for path in folder.glob("*.h5"):
         with h5py.File(path) as file:
-            datasets = file["index"]["dataset"]
-            return {"tensors": len(datasets), "distinct": len(set(datasets))}
+            offsets = file["index"]["offset"]
+            return {"tensors": len(offsets), "distinct": len(set(offsets))}
     return dict.fromkeys(("tensors", "distinct"), len(list(folder.rglob("*.pt"))))
 
 

@@ -17,7 +17,6 @@ Record Entry::record() const {
           .missing = missing,
           .scale = scale,
           .replaced = replaced,
-          .dataset = dataset,
           .offset = offset,
           .checksum = checksum};
 }
@@ -67,7 +66,6 @@ Entry EntryPool::add(const Record& record) {
           .replaced = *state_->numbers.insert(record.replaced).first,
           .offset = record.offset,
           .checksum = record.checksum,
-          .dataset = static_cast<int>(record.dataset),
           .call_row = record.call_row,
           .dtype = record.dtype,
           .flat = range != Slice{0, element_count(record.shape)}};

@@ -162,8 +162,10 @@ class Datasets {
       throw Failure(fmt::format("{} lies outside the file", to_string(record.id)));
     if (!record.missing.empty()) return;
     const auto number = static_cast<std::size_t>(record.dataset);
-    if (number >= extents_.size() || extents_[number].size != bytes ||
-        (bytes > 0 && extents_[number].address != offset)) {
+    const auto holds = [&](const hdf5::Extent& dataset) {
+      return offset >= dataset.address && offset - dataset.address + bytes <= dataset.size;
+    };
+    if (number >= extents_.size() || (bytes > 0 && !holds(extents_[number]))) {
       throw Failure(fmt::format("its index and its datasets disagree on {}", to_string(record.id)));
     }
   }

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <system_error>
+#include <unordered_map>
 
 #include "step_reader.h"
 
@@ -14,20 +15,21 @@ namespace fs = std::filesystem;
 
 /// Records with the same values share their blocks. Returns how many blocks there are.
 std::int64_t number_blocks(std::vector<Entry>& records, const InputFile& file) {
-  std::vector<std::int64_t> firsts;  // By dataset.
+  std::unordered_map<std::int64_t, const Entry*> firsts;  // By offset.
+  firsts.reserve(records.size());
   std::int64_t blocks = 0;
   std::int64_t bytes = 0;
   for (Entry& record : records) {
     if (record.bytes() == 0) continue;
-    const auto dataset = static_cast<std::size_t>(record.dataset);
-    if (dataset >= firsts.size()) firsts.resize(dataset + 1, -1);
-    if (firsts[dataset] < 0) {
-      firsts[dataset] = blocks;
+    const Entry* first = firsts.try_emplace(record.offset, &record).first->second;
+    if (first == &record) {
+      record.first_block = blocks;
       blocks += block_count(record);
       bytes += record.bytes();
-      if (bytes > file.size()) throw damaged_file(file.path(), "its tensors overlap");
     }
-    record.first_block = firsts[dataset];
+    if (bytes > file.size() || first->bytes() != record.bytes())
+      throw damaged_file(file.path(), "its tensors overlap");
+    record.first_block = first->first_block;
   }
   return blocks;
 }

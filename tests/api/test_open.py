@@ -16,7 +16,7 @@ def stored(folder, step=0):
     """A one-rank trace's floating-point tensors in float64, by name and microbatch."""
     found = {}
     with h5py.File(folder / f"step{step}-rank0.h5") as file:
-        calls, datasets = file["calls"][()], file["tensors"]
+        calls = file["calls"][()]
         for row in file["index"][()]:
             module, role, path = (row[key].decode() for key in ("module", "role", "path"))
             if row["call_row"] < 0:
@@ -29,7 +29,10 @@ def stored(folder, step=0):
                 name = f"{module or '<model>'}{f'#{call}' if call else ''}:{role}"
                 name += f"({path})" if path else ""
             if b"float" in row["dtype"]:
-                values = np.asarray(datasets[str(row["dataset"])].astype("float64")[()])
+                dataset = file["tensors"][str(row["dataset"])]
+                size = dataset.id.get_type().get_size()
+                start = (row["offset"] - dataset.id.get_offset()) // size
+                values = dataset.astype("float64")[()].reshape(-1)[start:][: row["end"]]
                 found[name, int(microbatch)] = values.reshape(json.loads(row["shape"]))
     return found
 

@@ -1,9 +1,12 @@
 #include <gtest/gtest.h>
 #include <hdf5.h>
 
+#include <algorithm>
 #include <fstream>
+#include <set>
 
 #include "checks.h"
+#include "hdf5_object.h"
 #include "scratch_folder.h"
 #include "ttrace/run.h"
 #include "ttrace/store.h"
@@ -12,15 +15,31 @@
 namespace ttrace::test {
 namespace {
 
-/// Each tensor begins with its own number.
+/// A file whose group `tensors` has this many datasets. All but the first are empty, and not in the
+/// index.
 void write_numbers(const std::filesystem::path& path, int count) {
-  FileWriter writer(path);
-  for (int number = 0; number < count; ++number) {
-    const int values[16] = {number};
-    writer.add({.id = {.role = Role::buffer}, .dtype = DType::i32, .shape = {16}},
-               reinterpret_cast<const std::byte*>(values));
+  {
+    FileWriter writer(path);
+    const int first = 0;
+    if (count > 0) {
+      writer.add({.id = {.role = Role::buffer}, .dtype = DType::i32},
+                 reinterpret_cast<const std::byte*>(&first));
+    }
+    writer.commit({.run_id = "run"}, {});
   }
-  writer.commit({.run_id = "run"}, {});
+  const hid_t access = H5Pcreate(H5P_FILE_ACCESS);
+  H5Pset_libver_bounds(access, H5F_LIBVER_V18, H5F_LIBVER_V18);
+  const hid_t file = H5Fopen(path.c_str(), H5F_ACC_RDWR, access);
+  const hsize_t none = 0;
+  const hid_t space = H5Screate_simple(1, &none, nullptr);
+  for (int number = 1; number < count; ++number) {
+    const std::string name = "tensors/" + std::to_string(number);
+    H5Dclose(H5Dcreate2(file, name.c_str(), H5T_STD_I32LE, space, H5P_DEFAULT, H5P_DEFAULT,
+                        H5P_DEFAULT));
+  }
+  H5Sclose(space);
+  H5Fclose(file);
+  H5Pclose(access);
 }
 
 /// All that libhdf5 finds in an object and below it, as text.
@@ -66,9 +85,15 @@ TEST(Hdf5Reader, FindsEveryDatasetOfAGroupOfAnySize) {
   for (const int count : {0, 1, 8, 9, 46, 1200, 40'000}) {
     const auto path = folder.path() / std::to_string(count);
     write_numbers(path, count);
-    const TraceFile file(path);
-    ASSERT_EQ(std::ssize(file.records()), count);
-    file.verify();
+    TraceFile(path).verify();
+    const InputFile file(path, InputFile::Origin::trace);
+    hdf5::Source source(file);
+    const auto parts = hdf5::read_links(source, hdf5::read_root(source));
+    const auto group = std::ranges::find(parts, "tensors", &hdf5::Link::name);
+    std::set<std::string> names;
+    for (const auto& link : hdf5::read_links(source, hdf5::read_object(source, group->address)))
+      names.insert(link.name);
+    ASSERT_EQ(std::ssize(names), count);
   }
 }
 
@@ -78,7 +103,7 @@ TEST(Hdf5Reader, NoticesAFlipInEveryByteThatTheLibraryReads) {
   write_numbers(path, 46);
   const std::string before = as_the_library_reads(path);
   const std::string bytes = read_text(path);
-  ASSERT_GT(before.size(), 46U * 50);
+  ASSERT_TRUE(mentions(before, "45"));
 
   // A flip that goes unnoticed stays, so that the library meets all of them together.
   std::fstream stream(path, std::ios::in | std::ios::out | std::ios::binary);

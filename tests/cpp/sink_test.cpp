@@ -73,15 +73,15 @@ class Sinks : public testing::Test {
     EXPECT_TRUE(expected.empty() || std::memcmp(values, expected.data(), expected.size()) == 0);
   }
 
-  /// Returns the numbers of records and of datasets.
+  /// Returns the numbers of records and of places that their values have.
   [[nodiscard]] std::pair<std::size_t, std::size_t> check_file() const {
     const TraceFile file(path);
-    std::set<std::int64_t> datasets;
+    std::set<std::int64_t> places;
     for (const auto& record : file.records()) {
       expect_right(record, file.values(record).data);
-      datasets.insert(record.dataset);
+      places.insert(record.offset);
     }
-    return {file.records().size(), datasets.size()};
+    return {file.records().size(), places.size()};
   }
 
   static auto descriptors() {

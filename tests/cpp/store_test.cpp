@@ -16,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// A file's content, with every dtype, role and optional field. data/format1.h5 holds it too.
+/// A file's content, with every dtype, role and optional field. data/format1*.h5 hold it too.
 struct Specimen {
   Header header{
       "5eed", 3, 1, 4, {{"dp", 0, 2}, {"tp", 1, 2}}, {{"command", "größe.py"}, {"a", ""}}};
@@ -104,11 +104,13 @@ TEST_F(Store, ReadsBackAllThatWasWritten) {
   EXPECT_FALSE(fs::exists(temporary));
 }
 
-// Never write this file anew: it stands for the traces that users have kept.
-TEST_F(Store, OpensAFileThatTheFirstReleaseWrote) {
-  const TraceFile file(fs::path(TTRACE_TEST_DATA) / "format1.h5");
-  file.verify();
-  EXPECT_TRUE(specimen.is_in(file));
+// Never write these files anew: they stand for the traces that users have kept.
+TEST_F(Store, OpensFormat1WhetherOrNotTensorsShareDatasets) {
+  for (const char* name : {"format1.h5", "format1-shared.h5"}) {
+    const TraceFile file(fs::path(TTRACE_TEST_DATA) / name);
+    file.verify();
+    EXPECT_TRUE(specimen.is_in(file)) << name;
+  }
 }
 
 TEST_F(Store, KeepsEqualTensorsOnceUnlessTheirFormatsDiffer) {
@@ -123,10 +125,31 @@ TEST_F(Store, KeepsEqualTensorsOnceUnlessTheirFormatsDiffer) {
   specimen.write(path);
   const TraceFile file(path);
   EXPECT_TRUE(specimen.is_in(file));
-  std::vector<std::int64_t> datasets;
-  for (const Entry& record : file.records()) datasets.push_back(record.dataset);
-  EXPECT_EQ(datasets, (std::vector<std::int64_t>{0, 0, 1, 0}));
+  const auto offset = [&](int row) { return file.records()[row].offset; };
+  EXPECT_EQ(offset(1), offset(0));
+  EXPECT_NE(offset(2), offset(0));
+  EXPECT_EQ(offset(3), offset(0));
   EXPECT_LT(fs::file_size(path), 250000U);
+}
+
+TEST_F(Store, GathersSmallTensorsInAFewDatasetsBetweenLargeOnes) {
+  for (int number = 0; number < 3000; ++number) {
+    const std::int64_t size = number % 1000 == 999 ? 40'000 : number % 700;
+    specimen.add({.id = {.step = 3, .role = Role::buffer},
+                  .dtype = number % 3 == 0 ? DType::i16 : DType::i32,
+                  .shape = {size}},
+                 std::vector<double>(size, number));
+  }
+  specimen.write(path);
+  const TraceFile file(path);
+  file.verify();
+  EXPECT_TRUE(specimen.is_in(file));
+
+  const hid_t opened = H5Fopen(path.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT);
+  H5G_info_t tensors{};
+  H5Gget_info_by_name(opened, "tensors", &tensors, H5P_DEFAULT);
+  H5Fclose(opened);
+  EXPECT_EQ(tensors.nlinks, 12U + 2 + 3);  // Each dtype's, two more of int32, and the large ones.
 }
 
 TEST_F(Store, HasADigestThatFollowsTheValues) {

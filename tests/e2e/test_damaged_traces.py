@@ -74,7 +74,7 @@ def test_another_hdf5_file(pair, version):
     refuse(pair / STEP, "not a ttrace file")
 
 
-@pytest.mark.parametrize("name", ["index", "tensors", "tensors/3"])
+@pytest.mark.parametrize("name", ["index", "tensors", "tensors/0"])
 @pytest.mark.parametrize(
     ("kind", "words"),
     [("link", "HDF5 link"), ("storage", "another file"), ("virtual", "one piece")],

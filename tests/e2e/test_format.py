@@ -91,8 +91,9 @@ def test_the_extremes_of_integers_read_back(read, tmp_path, dtype):
         torch.tensor(-2.5, dtype=torch.bfloat16),
         torch.zeros(0, 3, dtype=torch.bfloat16),
         torch.arange(6.0).reshape(2, 3).T,
+        torch.arange(30000.0).reshape(3, -1),
     ],
-    ids=["bool", "scalar", "bfloat16 scalar", "empty", "transposed"],
+    ids=["bool", "scalar", "bfloat16 scalar", "empty", "transposed", "large"],
 )
 def test_masks_and_unusual_shapes_read_back(read, tmp_path, tensor):
     assert_same(read(passed_through(tmp_path, tensor), "", "output"), tensor)

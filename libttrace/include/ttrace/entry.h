@@ -19,7 +19,6 @@ struct Entry {
   std::int64_t offset = 0;
   std::uint64_t checksum = 0;
   std::int64_t first_block = 0;  ///< Where its values' hashes begin among those of its file.
-  int dataset = -1;
   int call_row = -1;
   DType dtype = DType::f32;
   bool flat = false;  ///< Whether `range` is not all of the shard.

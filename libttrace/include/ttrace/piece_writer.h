@@ -29,7 +29,7 @@ class PieceWriter {
 
   /// Whether values with the record's key have been listed.
   [[nodiscard]] bool has_values(const Record& record) const;
-  /// Writes the record's bytes from `offset` on. An offset of 0 begins a new tensor.
+  /// Writes the record's bytes from `offset` on, in order. An offset of 0 begins a new tensor.
   void write(const Record& record, std::int64_t offset, std::span<const std::byte> piece);
   /// Adds the record, with its checksum, to the index. Unless its values are missing or have been
   /// listed before, they are those just written.

@@ -42,7 +42,7 @@ struct Record {
   /// If the run went on with a substitute: how far the stored values are from it, relatively.
   std::optional<double> replaced;
 
-  // The store fills these in. Records with equal values share one dataset.
+  // The store fills these in. Records with equal values share one place.
   std::int64_t dataset = -1;
   std::int64_t offset = 0;
   std::uint64_t checksum = 0;
