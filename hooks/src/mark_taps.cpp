@@ -1,3 +1,4 @@
+#include <ATen/Context.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -42,10 +43,29 @@ bool has_kink(const OpObserver::Op& op) {
          c10::GradMode::is_enabled() && std::ranges::any_of(kParts, named);
 }
 
+/// Whether the op may round its FP32 operands to TF32. cuDNN does by default, and cuBLAS does not.
+bool may_use_tf32(const OpObserver::Op& op) {
+  constexpr std::array kProducts = {"aten::mm",      "aten::addmm",  "aten::bmm",
+                                    "aten::baddbmm", "aten::addbmm", "aten::_addmm_activation"};
+  const auto& a = op.arguments;
+  if (a.empty() || !a[0].isTensor()) return false;
+  const at::Tensor& first = a[0].toTensor();
+  if (!first.defined() || !first.is_cuda() || first.scalar_type() != at::kFloat) return false;
+  if (op.name.starts_with("aten::cudnn_convolution"))
+    return !a.back().isBool() || a.back().toBool();  // `allow_tf32`
+  try {
+    if (op.name == "aten::_cudnn_rnn") return at::globalContext().allowTF32CuDNN();
+    return std::ranges::count(kProducts, op.name) > 0 && at::globalContext().allowTF32CuBLAS();
+  } catch (const c10::Error&) {
+    return true;  // These refuse to answer once `fp32_precision` has overruled them.
+  }
+}
+
 }  // namespace
 
 OpObserver::After MarkTaps::before(const OpObserver::Op& op) {
   if (op.name == "aten::copy_") note_cast(op.arguments[0].toTensor(), op.arguments[1].toTensor());
+  if (!tf32_ && may_use_tf32(op)) tf32_ = true;
   if (!op.outermost) return {};
   if (has_kink(op)) {
     const auto call = state_.log.current();
@@ -149,7 +169,9 @@ bool MarkTaps::quantizes(int row) const {
 
 std::map<std::string, std::string> MarkTaps::facts() const {
   const std::scoped_lock lock(mutex_);
-  return facts_;
+  auto facts = facts_;
+  if (tf32_) facts["arithmetic:tensorfloat32"] = "1";
+  return facts;
 }
 
 }  // namespace ttrace

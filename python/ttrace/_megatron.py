@@ -156,8 +156,9 @@ def facts(model: Model) -> dict[str, str]:
     }
     if config.cross_entropy_loss_fusion:  # It casts its gradient, even in an FP32 run.
         found["backward_format"] = "bfloat16"
-    if getattr(config, "attention_dropout", 0) and model.roots[0].training:
-        found["dropout"] = "attention_dropout"  # A fused kernel may hide it.
+    for rate in ("hidden_dropout", "attention_dropout"):  # A fused kernel may hide either.
+        if getattr(config, rate, 0) and model.roots[0].training:
+            found["dropout"] = rate
     if getattr(config, "fp8", None):  # TransformerEngine casts inside its kernels.
         found["cast:float8_e4m3fn"] = "fp8"
     if config.calculate_per_token_loss:

@@ -141,8 +141,8 @@ class ModuleHooks:
         inputs = list(_tree.tensors(_arguments(module, args, kwargs)))
         if inputs and fused_norm:
             inputs[0] = ("~before_norm", inputs[0][1])
-        if inputs and (arithmetic := _pytorch.arithmetic(inputs[0][1].device.type)):
-            self.facts[f"arithmetic:{arithmetic}"] = "1"
+        if inputs and (dtype := _pytorch.autocast_dtype(inputs[0][1].device.type)):
+            self.facts[f"arithmetic:{dtype}"] = "1"
         frames[-1] = self._tracer.enter(site, inputs)
 
     def _tap(self, name: str, tensor: torch.Tensor) -> None:

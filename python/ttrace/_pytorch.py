@@ -167,12 +167,8 @@ def uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
     return compiler.disable(hook) if "torch._dynamo" in sys.modules else hook
 
 
-def arithmetic(device: str) -> str | None:
-    """The format in which matrix products run just now, where their operands do not show it."""
+def autocast_dtype(device: str) -> str | None:
+    """The format to which autocast rounds the operands of matrix products just now, if it is on."""
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         return str(torch.get_autocast_dtype(device)).removeprefix("torch.")
-    if device == "cuda":
-        backends: Any = torch.backends
-        if "tf32" in (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision):
-            return "tensorfloat32"
     return None

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <set>
 
 #include "ttrace/alter.h"
@@ -27,7 +28,7 @@ struct StepState {
 using Locate = std::function<std::string()>;
 
 /// Records what a module's boundary hides and the comparison must know: discrete choices, random
-/// masks, and casts to a coarser format. Thread-safe.
+/// masks, and rounding to a coarser format. Thread-safe.
 class MarkTaps {
  public:
   MarkTaps(const StepState& state, Locate locate) : state_(state), locate_(std::move(locate)) {}
@@ -49,6 +50,7 @@ class MarkTaps {
   mutable std::mutex mutex_;
   std::map<std::string, std::string> facts_;
   std::set<int> quantizing_;
+  std::atomic<bool> tf32_ = false;
 };
 
 /// Records every op of some modules' own code with its tensors, forward and backward. The root
