@@ -16,7 +16,7 @@ def positions(length: int, rank: int) -> torch.Tensor:
 def split(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """This rank's tokens, their positions and their labels."""
     mine = positions(rows.shape[1] - 1, mpu.get_context_parallel_rank())
-    return rows[:, mine], mine.expand(len(rows), -1), rows[:, mine + 1]
+    return rows[:, mine], mine.expand(len(rows), -1).to(rows.device), rows[:, mine + 1]
 
 
 def attend(
@@ -25,7 +25,7 @@ def attend(
     """This rank's queries against all keys."""
     heads_first = (t.permute(1, 2, 0, 3) for t in (query, key, value))
     out = torch.nn.functional.scaled_dot_product_attention(
-        *heads_first, attn_mask=visible, enable_gqa=True
+        *heads_first, attn_mask=visible.to(query.device), enable_gqa=True
     )
     return out.permute(2, 0, 1, 3).flatten(2)
 

@@ -4,7 +4,6 @@ Only device plumbing is replaced: no arithmetic, collective or schedule is touch
 """
 
 import contextlib
-import copy
 import functools
 import logging
 import os
@@ -96,31 +95,7 @@ _moe.maybe_move_tensor_to_cpu = lambda t, as_numpy=False, **k: (
     t.numpy() if as_numpy and torch.is_tensor(t) else t
 )
 
-# Megatron-Core 0.16 reads this name in the MoE router but defines it only with TransformerEngine.
-import megatron.core.transformer.moe.moe_utils as _moe_utils  # noqa: E402
-
-_moe_utils.te_general_gemm = None
-
-
 # Megatron-Core 0.21 names the GPU when it caches its rotary table.
 import megatron.core.models.common.embeddings.rotary_pos_embedding as _rotary  # noqa: E402
 
 _rotary.torch = types.SimpleNamespace(**vars(torch) | {"device": lambda *_: torch.device("cpu")})
-
-# Megatron's torch norm refuses sequence parallelism. Build it anyway, and tag it as Apex's and
-# TransformerEngine's are.
-from megatron.core.transformer.torch_norm import WrappedTorchNorm  # noqa: E402
-
-_build_norm = WrappedTorchNorm.__new__
-
-
-def _new_norm(cls: type, config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:
-    plain = copy.copy(config)
-    plain.sequence_parallel = False
-    norm = _build_norm(cls, plain, *args, **kwargs)
-    for parameter in norm.parameters():
-        parameter.sequence_parallel = config.sequence_parallel
-    return norm
-
-
-WrappedTorchNorm.__new__ = _new_norm

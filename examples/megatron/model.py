@@ -7,6 +7,7 @@ from typing import Any
 
 import context_parallel
 import torch
+import without_engine  # noqa: F401
 from megatron.core import parallel_state as mpu
 from megatron.core.distributed import (
     DistributedDataParallel,
@@ -130,7 +131,7 @@ def build_gpts(a: argparse.Namespace, config: TransformerConfig) -> list[GPTMode
             _initialize_by_name(gpt, a)
         if a.mask_padding and gpt.post_process:
             _mask_padding(gpt.output_layer, a.vocab)
-        gpts.append(gpt)
+        gpts.append(gpt.cuda() if a.cuda else gpt)
     return gpts
 
 
@@ -138,7 +139,9 @@ def _mask_padding(output_layer: torch.nn.Module, vocab: int) -> None:
     def mask(_module: Any, _inputs: Any, output: tuple[torch.Tensor, Any]) -> Any:
         logits, bias = output
         width = logits.shape[-1]
-        ids = torch.arange(width) + width * mpu.get_tensor_model_parallel_rank()
+        ids = (
+            torch.arange(width, device=logits.device) + width * mpu.get_tensor_model_parallel_rank()
+        )
         return logits.masked_fill(ids >= vocab, float("-inf")), bias
 
     output_layer.register_forward_hook(mask)

@@ -1,4 +1,4 @@
-"""Trains a small Megatron-Core GPT on CPU.
+"""Trains a small Megatron-Core GPT on CPU, or with --cuda on GPUs.
 
 torchrun --standalone --nproc-per-node 2 train.py --style llama --bf16 --tp 2
 
@@ -6,11 +6,14 @@ Ranks that the other axes leave over are data-parallel.
 """
 
 import argparse
+import os
+import sys
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-import cpu_shim  # noqa: F401  (must come before megatron)
+if "--cuda" not in sys.argv:
+    import cpu_shim  # noqa: F401  (must come before megatron; it makes `.cuda()` do nothing)
 
 # isort: split
 import bugs
@@ -36,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=int, default=int(default))
     switches = (
         "bf16 fp16 sp dist-opt overlap batch-p2p untied qk-norm fused-attention fused-ce "
-        "per-token-loss mask-padding megatron-init bias"
+        "per-token-loss mask-padding megatron-init bias cuda"
     )
     for name in switches.split():
         parser.add_argument(f"--{name}", action="store_true")
@@ -63,13 +66,13 @@ def microbatches(a: argparse.Namespace, step: int) -> Iterator[torch.Tensor]:
 
 def forward_step(batches: Iterator[torch.Tensor], gpt: Any) -> tuple[torch.Tensor, Any]:
     """One microbatch's losses for each token, and the function that reduces them."""
-    rows = next(batches)
+    rows = next(batches).cuda()
     length = rows.shape[1] - 1
     tokens, positions, labels = context_parallel.split(rows)
-    future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
+    future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1).cuda()
 
     def reduce(losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, float]]:
-        total, count = losses.float().sum(), torch.tensor(losses.numel(), dtype=torch.int)
+        total, count = losses.float().sum(), torch.tensor(losses.numel(), dtype=torch.int).cuda()
         return total, count, {"loss": total.item() / count.item()}
 
     return gpt(tokens, positions, future, labels=labels), reduce
@@ -91,7 +94,7 @@ def train_step(a: argparse.Namespace, chunks: list[Any], optimizer: Any, step: i
         forward_only=False,
     )
     optimizer.step()
-    total = torch.tensor([sum(r["loss"] for r in results), len(results)], dtype=torch.double)
+    total = torch.tensor([sum(r["loss"] for r in results), len(results)], dtype=torch.double).cuda()
     dist.all_reduce(total)
     return float(total[0] / total[1])
 
@@ -100,7 +103,9 @@ def main() -> None:
     """Sets up, trains and saves."""
     a = parse_arguments()
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", timeout=timedelta(minutes=3))
+    if a.cuda:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if a.cuda else "gloo", timeout=timedelta(minutes=3))
     mpu.initialize_model_parallel(
         a.tp,
         a.pp,

@@ -9,7 +9,7 @@ from torch import nn
 
 import ttrace
 
-a = job.start("batch-norm", tp=1)
+a = job.start("cuda batch-norm", tp=1)
 REPLICAS, REPLICA, PART = job.RANKS // a.tp, job.RANK // a.tp, job.RANK % a.tp
 channels = replicas = None
 if job.RANKS > 1:
@@ -66,7 +66,7 @@ model = nn.Sequential(
     nn.MaxPool2d(2),
     nn.Flatten(),
     nn.Linear(8 * 5 * 5, 10),
-).to(a.dtype)
+).to(a.device, a.dtype)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 for step in range(a.steps):
     rng = job.generator(a, step)
@@ -78,7 +78,7 @@ for step in range(a.steps):
     with ttrace.trace(model):
         optimizer.zero_grad()
         nn.functional.cross_entropy(
-            model(images[mine].to(a.dtype)).float(), labels[mine]
+            model(images[mine].to(a.device, a.dtype)).float(), labels[mine].to(a.device)
         ).backward()
         for name, parameter in model.named_parameters():
             chosen = name == "2.narrow.weight"

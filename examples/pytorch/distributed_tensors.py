@@ -65,7 +65,7 @@ class MislabelGradient(torch.autograd.Function):
         return DTensor.from_local(gradient.to_local(), gradient.device_mesh, [Replicate()])
 
 
-def shard(model: nn.Module, sequence: bool) -> None:
+def shard(model: nn.Module, sequence: bool, device: str) -> None:
     between = Shard(1) if sequence else Replicate()
     plan = {
         "embedding": tp.RowwiseParallel(input_layouts=Replicate(), output_layouts=between),
@@ -80,12 +80,12 @@ def shard(model: nn.Module, sequence: bool) -> None:
     }
     if sequence:
         plan |= {"layers.*.norm?": tp.SequenceParallel(), "norm": tp.SequenceParallel()}
-    tp.parallelize_module(model, init_device_mesh("cpu", (job.RANKS,)), plan)
+    tp.parallelize_module(model, init_device_mesh(device, (job.RANKS,)), plan)
 
 
 def build(a: Namespace) -> Model:
     torch.manual_seed(a.seed)
-    return Model().to(a.dtype)
+    return Model().to(a.device, a.dtype)
 
 
 def cut(a: Namespace, index: int, count: int) -> pipelining.PipelineStage:
@@ -97,14 +97,14 @@ def cut(a: Namespace, index: int, count: int) -> pipelining.PipelineStage:
         part.embedding = None
     if index < count - 1:
         part.norm = part.head = None
-    return pipelining.PipelineStage(part, index, count, torch.device("cpu"))
+    return pipelining.PipelineStage(part, index, count, torch.device(a.device))
 
 
 def loss_of(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return nn.functional.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
 
 
-a = job.start("tp sp", pipeline="")
+a = job.start("cuda tp sp", pipeline="")
 if a.pipeline:
     count = job.RANKS * (2 if a.pipeline == "Interleaved1F1B" else 1)
     stages = [cut(a, index, count) for index in range(job.RANK, count, job.RANKS)]
@@ -114,13 +114,13 @@ if a.pipeline:
 else:
     chunks = [build(a)]
     if a.tp:
-        shard(chunks[0], a.sp)
+        shard(chunks[0], a.sp, a.device)
     if a.bug == "partial-as-replicated":
         chunks[0].head.register_forward_pre_hook(lambda _, xs: MislabelGradient.apply(*xs))
 parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
 optimizer = torch.optim.AdamW(parameters, lr=1e-3, foreach=False)
 for step in range(a.steps):
-    rows = torch.randint(VOCAB, (4, 13), generator=job.generator(a, step))
+    rows = torch.randint(VOCAB, (4, 13), generator=job.generator(a, step)).to(a.device)
     tokens, labels = rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
     with ttrace.trace(chunks, optimizer):
         optimizer.zero_grad()

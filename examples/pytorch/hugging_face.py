@@ -47,7 +47,9 @@ def use_float8(a: Namespace, layers: Any) -> tuple[Any, Any]:
     from torchao.float8 import float8_tensor_parallel as styles
 
     config = float8.Float8LinearConfig.from_recipe_name(a.float8)
-    float8.convert_to_float8_training(layers, config=dataclasses.replace(config, emulate=True))
+    float8.convert_to_float8_training(
+        layers, config=dataclasses.replace(config, emulate=not a.cuda)
+    )
     if a.float8 == "tensorwise":  # These send FP8 between the ranks.
         return styles.Float8ColwiseParallel, styles.Float8RowwiseParallel
     return ColwiseParallel, RowwiseParallel
@@ -62,7 +64,7 @@ def parallelize(a: Namespace, model: Any) -> tuple[Any, int, int]:
         model.gradient_checkpointing_enable({"use_reentrant": a.checkpoint == "reentrant"})
     if job.RANKS > 1:
         shape = (a.hsdp, replicas // a.hsdp, a.tp)
-        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard", "tp"))
+        mesh = init_device_mesh(a.device, shape, mesh_dim_names=("replicate", "shard", "tp"))
     if a.tp > 1:
         columns = "self_attn.q_proj self_attn.k_proj self_attn.v_proj mlp.gate_proj mlp.up_proj"
         for layer in layers:
@@ -110,7 +112,7 @@ def collate(a: Namespace, rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 a = job.start(
-    "fsdp compile shuffle ragged pack autocast",
+    "cuda fsdp compile shuffle ragged pack autocast",
     model="llama",
     layers=0,
     attention="sdpa",
@@ -126,8 +128,8 @@ a = job.start(
     float8="",
     size=0.0,
 )
-model, replica, replicas = parallelize(a, build(a))
-optimizer = torch.optim.AdamW(model.parameters(), lr=a.lr, foreach=False)
+model, replica, replicas = parallelize(a, build(a).to(a.device))
+optimizer = torch.optim.AdamW(model.parameters(), lr=a.lr, foreach=False, fused=a.cuda)
 losses = []
 for step in range(a.steps):
     rows = documents(a, step)
@@ -137,8 +139,9 @@ for step in range(a.steps):
     with ttrace.trace(model, optimizer):
         optimizer.zero_grad()
         for first in range(0, len(mine), size):
-            with torch.autocast("cpu", torch.bfloat16, enabled=a.autocast):
-                inputs = collate(a, mine[first : first + size])
+            with torch.autocast(a.device, torch.bfloat16, enabled=a.autocast):
+                batch = collate(a, mine[first : first + size])
+                inputs = {name: tensor.to(a.device) for name, tensor in batch.items()}
                 if a.bug == "mean-of-means":
                     loss = model(**inputs).loss * size / len(mine)
                 else:

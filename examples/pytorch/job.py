@@ -1,4 +1,5 @@
-"""What the scripts in this folder share. Each runs alone, or under torchrun on Gloo."""
+"""What the scripts in this folder share. Each runs alone, or under torchrun: on CPUs with Gloo,
+or, if it has the flag --cuda, on GPUs with NCCL."""
 
 import argparse
 import os
@@ -13,15 +14,19 @@ RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE",
 def start(switches: str = "", **defaults: Any) -> argparse.Namespace:
     """Parses the flags, joins the other ranks and seeds torch."""
     parser = argparse.ArgumentParser()
+    parser.set_defaults(cuda=False)
     for name in f"bf16 {switches}".split():
         parser.add_argument(f"--{name}", action="store_true")
     for name, default in ({"steps": 2, "seed": 0, "bug": ""} | defaults).items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=type(default), default=default)
     a = parser.parse_args()
+    a.device = "cuda" if a.cuda else "cpu"
     a.dtype = torch.bfloat16 if a.bf16 else torch.float32
     torch.set_num_threads(1)
+    if a.cuda:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     if RANKS > 1:
-        dist.init_process_group("gloo")
+        dist.init_process_group("nccl" if a.cuda else "gloo")
     torch.manual_seed(a.seed)
     return a
 

@@ -1,4 +1,4 @@
-"""One data-parallel MLP on any device: live_job.py DEVICE_TYPE {path|against} FOLDER [bug]"""
+"""One data-parallel MLP on any device: live_job.py {path|against} FOLDER [--bug] [--cuda]"""
 
 import os
 import sys
@@ -9,7 +9,8 @@ from torch import nn
 
 import ttrace
 
-kind, argument, folder, *bug = sys.argv[1:]
+argument, folder, *flags = sys.argv[1:]
+kind = "cuda" if "--cuda" in flags else "cpu"
 device = torch.device(kind, int(os.environ["LOCAL_RANK"])) if kind == "cuda" else torch.device(kind)
 torch.get_device_module(kind).set_device(device)
 dist.init_process_group("nccl" if kind == "cuda" else "gloo")
@@ -24,7 +25,7 @@ for step in range(2):
         optimizer.zero_grad()
         rows = batch.chunk(dist.get_world_size())[dist.get_rank()]
         model(rows.to(device)).square().mean().backward()
-        if bug:
+        if "--bug" in flags:
             layers[2].weight.grad *= 2
         optimizer.step()
         # One of the job's own collectives is still under way as the block ends.

@@ -1,30 +1,21 @@
 """The live check over the job's own backend: one body for Gloo on the host and NCCL on GPUs."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 JOB = Path(__file__).with_name("live_job.py")
 
 
-def on_gpus(count):
-    absent = pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} GPU(s)")
-    return pytest.param("cuda", count, marks=[pytest.mark.gpu, absent])
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("where", ["lab", pytest.param("gpu_lab", marks=pytest.mark.gpu)])
+def test_every_rank_gets_the_verdict(request, tmp_path, where, ranks):
+    def run(count, flags):
+        result = request.getfixturevalue(where).run(JOB, count, flags)
+        assert result.status == 0, result.text
+        return result.text
 
-
-@pytest.mark.parametrize(("kind", "ranks"), [("cpu", 1), ("cpu", 2), on_gpus(1), on_gpus(2)])
-def test_every_rank_gets_the_verdict(lab, tmp_path, kind, ranks):
-    def run(count, *flags):
-        command = lab.command(JOB, count)
-        if kind == "cuda":  # A process that has been forked cannot count on CUDA.
-            launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
-            command = [sys.executable, *launcher, JOB]
-        return subprocess.check_output([*command, kind, *flags], text=True, timeout=600)
-
-    run(1, "path", tmp_path)
-    assert run(ranks, "against", tmp_path).count("result: match []") == ranks
+    run(1, f"path {tmp_path}")
+    assert run(ranks, f"against {tmp_path}").count("result: match []") == ranks
     blame = "result: diverged [('2', 'gradients')]"
-    assert run(ranks, "against", tmp_path, "bug").count(blame) == ranks
+    assert run(ranks, f"against {tmp_path} --bug").count(blame) == ranks
