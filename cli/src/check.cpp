@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "console.h"
+#include "follow_up.h"
 
 namespace ttrace {
 namespace {
@@ -66,6 +67,8 @@ void Checker::reach_verdict() {
   }
   if (report_.verdict == Verdict::match && with_dropout) {
     audit_dropout(report_, plain_reference, *with_dropout, request_.options);
+    if (report_.audited_masks == 0)
+      notes_.emplace_back("with dropout on, no mask could be audited");
   } else {
     narrows_ = request_.narrow && !blamed_modules(report_).empty();
   }
@@ -109,6 +112,7 @@ std::optional<fs::path> Checker::turn_off_dropout() {
   candidate_.run.without_dropout = true;
   record(candidate_);
   compare_again();
+  notes_.emplace_back("the tensors were compared with dropout turned off in both runs");
   return with_dropout;
 }
 

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "console.h"
+#include "follow_up.h"
 #include "gate_file.h"
 #include "job.h"
 #include "mpi_team.h"
@@ -47,10 +48,10 @@ void check_ops(const Recording& recording) {
 }
 
 template <typename AnyReport>
-int deliver(const Arguments& arguments, const AnyReport& report, Verdict verdict) {
+int deliver(const ReportFiles& files, const AnyReport& report, Verdict verdict) {
   print_report(to_text(report));
   std::ignore = std::fflush(stdout);
-  arguments.reports.save(report);
+  files.save(report);
   return static_cast<int>(verdict);
 }
 
@@ -65,10 +66,16 @@ fs::path gate_file_of(const Arguments& arguments) {
       "and --candidate");
 }
 
-Gate gate_of(const Arguments& arguments) {
+/// Adds each file that it reads to `inputs`, even if it then throws.
+Gate gate_of(const Arguments& arguments, std::vector<fs::path>& inputs) {
+  const LoadRules load_rules = [&](const fs::path& path) {
+    return Rules::load(inputs.emplace_back(path));
+  };
   Gate gate;
   if (arguments.candidate.empty() && arguments.reference.empty()) {
-    gate = read_gate_file(gate_file_of(arguments));
+    const fs::path file = gate_file_of(arguments);
+    inputs.push_back(file);
+    gate = read_gate_file(file, load_rules);
     select_candidates(gate, arguments.names);
   } else if (arguments.candidate.empty() || arguments.reference.empty()) {
     throw Error("--reference and --candidate go together", {}, "give a command to each");
@@ -80,9 +87,10 @@ Gate gate_of(const Arguments& arguments) {
     gate.reference.command = arguments.reference;
     gate.candidates.push_back({.command = arguments.candidate});
   }
-  for (const auto& [key, text] : arguments.settings) apply_setting(gate, key, text);
+  for (const auto& [key, text] : arguments.settings) apply_setting(gate, key, text, load_rules);
   auto& files = gate.reference.depends_on;
   files.insert(files.end(), arguments.depends_on.begin(), arguments.depends_on.end());
+  inputs.insert(inputs.end(), files.begin(), files.end());
   if (!arguments.versions.empty()) gate.reference.versions = arguments.versions;
   gate.reuse = !arguments.no_reuse;
   return gate;
@@ -91,13 +99,14 @@ Gate gate_of(const Arguments& arguments) {
 }  // namespace
 
 int run_record(const Arguments& arguments) {
-  Recording recording{.command = arguments.command,
-                      .folder = arguments.folder,
-                      .run = {.steps = setting(arguments, "steps", parse_steps).value_or(Steps{})},
-                      .weights_from = reference_of(arguments),
-                      .rules = rules_of(arguments),
-                      .overwrite = arguments.overwrite,
-                      .timeout = setting(arguments, "timeout", parse_duration).value_or(kNoLimit)};
+  Recording recording{
+      .command = arguments.command,
+      .folder = arguments.folder,
+      .run = {.steps = setting(arguments, "steps", parse_step_range).value_or(Steps{})},
+      .weights_from = reference_of(arguments),
+      .rules = rules_of(arguments),
+      .overwrite = arguments.overwrite,
+      .timeout = setting(arguments, "timeout", parse_duration).value_or(kNoLimit)};
   for (const std::string& module : arguments.ops)
     recording.run.ops.insert(module == "<model>" ? "" : module);
   const std::string& source = arguments.isolate.empty() ? arguments.routing : arguments.isolate;
@@ -132,11 +141,13 @@ int run_record(const Arguments& arguments) {
 }
 
 int run_compare(const Arguments& arguments) {
+  std::vector<fs::path> inputs = {arguments.reference, arguments.candidate};
+  if (arguments.settings.contains("rules")) inputs.emplace_back(arguments.settings.at("rules"));
   std::unique_ptr<Team> mpi;
   try {
     mpi = join_mpi_team(arguments.mpi);
   } catch (const Error&) {
-    arguments.reports.begin(false);  // An earlier verdict must not stay in them.
+    arguments.reports.begin(false, inputs);  // An earlier verdict must not stay in them.
     throw;
   }
   // mpirun gives its ranks a terminal, even a lone one, wherever its own output goes.
@@ -144,7 +155,7 @@ int run_compare(const Arguments& arguments) {
   Team& team = mpi ? *mpi : no_team();
   const bool speaks = team.rank() == 0;
   agree(team, [&] {
-    if (speaks) arguments.reports.begin(false);
+    if (speaks) arguments.reports.begin(false, inputs);
   });
   Report report;
   try {
@@ -154,7 +165,7 @@ int run_compare(const Arguments& arguments) {
     agree(team, [&] {
       options.rules = rules_of(arguments);
       if (mpi) rules = setting(arguments, "rules", read_text).value_or("");
-      options.steps = setting(arguments, "steps", parse_steps);
+      options.steps = setting(arguments, "steps", parse_step_range);
       options.false_alarm_rate =
           setting(arguments, "false-alarm-rate", parse_rate).value_or(kDefaultFalseAlarmRate);
     });
@@ -167,36 +178,45 @@ int run_compare(const Arguments& arguments) {
     say(fmt::format("rank {} of {} read {} bytes of values", team.rank(), team.size(),
                     bytes_read()));
   agree(team, [&] {
-    if (speaks) deliver(arguments, report, report.verdict);
+    if (speaks) deliver(arguments.reports, report, report.verdict);
   });
   return static_cast<int>(report.verdict);
 }
 
 int run_check(const Arguments& arguments) {
   const bool of_file = arguments.reference.empty() && arguments.candidate.empty();
-  arguments.reports.begin(of_file);
   GateReport report;
-  try {
-    const Gate gate = gate_of(arguments);
-    prepare_capture();
-    report = run_gate(gate);
-  } catch (const Error& error) {
-    report.problem = error.problem();
-  } catch (const fs::filesystem_error& error) {
-    report.problem = {
-        "a file operation failed", {error.what()}, "check that --dir is writable and has space"};
+  const auto attempt = [&](auto work) {
+    try {
+      work();
+    } catch (const Error& error) {
+      report.problem = error.problem();
+    } catch (const fs::filesystem_error& error) {
+      report.problem = {
+          "a file operation failed", {error.what()}, "check that --dir is writable and has space"};
+    }
+  };
+  Gate gate;
+  std::vector<fs::path> inputs;
+  attempt([&] { gate = gate_of(arguments, inputs); });
+  const ReportFiles files = report.problem ? arguments.reports.expendable() : arguments.reports;
+  files.begin(of_file, inputs);
+  if (!report.problem) {
+    attempt([&] {
+      prepare_capture();
+      report = run_gate(gate);
+    });
   }
-  if (of_file) return deliver(arguments, report, report.verdict());
+  if (of_file) return deliver(files, report, report.verdict());
   return deliver(
-      arguments,
-      report.problem ? Report{.problem = report.problem} : report.candidates.front().report,
+      files, report.problem ? Report{.problem = report.problem} : report.candidates.front().report,
       report.verdict());
 }
 
 int run_show(const Arguments& arguments) {
   const auto inventory =
       take_inventory(arguments.folder, {.pattern = arguments.pattern,
-                                        .steps = setting(arguments, "steps", parse_steps),
+                                        .steps = setting(arguments, "steps", parse_step_range),
                                         .reference = reference_of(arguments),
                                         .rules = rules_of(arguments),
                                         .statistics = arguments.statistics});

@@ -34,7 +34,7 @@ void apply_to_candidate(Gate::Candidate& candidate, const std::string& key, cons
 void apply_to_gate(Gate& gate, const std::string& key, const std::string& text,
                    const LoadRules& load_rules) {
   if (key == "dir") gate.folder = typed_path(text);
-  if (key == "steps") gate.steps = parse_steps(text);
+  if (key == "steps") gate.steps = parse_step_range(text);
   if (key == "max-jobs") gate.max_jobs = parse_job_count(text);
   if (key == "total-timeout") gate.total_timeout = parse_duration(text);
   if (key == "timeout") gate.reference.timeout = parse_duration(text);
@@ -73,10 +73,6 @@ class GateReader {
     gate_.candidates.resize(1);
     for (const YamlValue& field : fields) {
       if (field.key == "reference" || field.key == "candidates") continue;
-      if (field.key == "steps" && file_.text(field).find(':') == std::string::npos) {
-        file_.fail(field.line, fmt::format("'{}' is no range of steps", field.text),
-                   "write A:B for steps A to B - 1, such as 0:2 for the first two");
-      }
       at_line(field,
               [&](const std::string& text) { apply_to_gate(gate_, field.key, text, load_rules_); });
     }
@@ -251,16 +247,17 @@ class GateReader {
 
 }  // namespace
 
-Gate read_gate_file(const std::filesystem::path& path) {
-  return parse_gate(YamlFile::read(path), path.string(), Rules::load);
+Gate read_gate_file(const std::filesystem::path& path, const LoadRules& load_rules) {
+  return parse_gate(YamlFile::read(path), path.string(), load_rules);
 }
 
 Gate parse_gate(const std::string& text, const std::string& source, const LoadRules& load_rules) {
   return GateReader(text, source, load_rules).read();
 }
 
-void apply_setting(Gate& gate, const std::string& key, const std::string& text) {
-  apply_to_gate(gate, key, text, Rules::load);
+void apply_setting(Gate& gate, const std::string& key, const std::string& text,
+                   const LoadRules& load_rules) {
+  apply_to_gate(gate, key, text, load_rules);
 }
 
 void select_candidates(Gate& gate, const std::vector<std::string>& patterns) {

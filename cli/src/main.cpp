@@ -193,6 +193,20 @@ Problem bad_call(const CLI::App& app, const CLI::ParseError& error) {
   return {fmt::format("`{}` has no option '{}'", title, word), {}, advice};
 }
 
+/// No earlier verdict may outlast a faulty call. The parser may have stopped before it filled in
+/// the arguments, so this goes by the words that it saw.
+void withdraw_reports(const CLI::App& app) {
+  for (const CLI::App* command : app.get_subcommands()) {
+    const auto typed = [&](const std::string& name) {
+      const CLI::Option* option = command->get_option_no_throw(name);
+      return option == nullptr || option->results().empty() ? "" : option->results().back();
+    };
+    const ReportFiles files{typed("--json"), typed("--junit"), typed("--markdown"),
+                            typed("--html")};
+    files.expendable().begin(false, {typed("--config"), typed("--rules")});
+  }
+}
+
 int run(int argc, char** argv) {
   Arguments a;
   CLI::App app("Checks a sharded training step against a trusted one.", "ttrace");
@@ -215,8 +229,13 @@ Exit status: 0 match, 1 diverged, 2 could not compare.
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    a.reports.begin(false);
-    throw Error(bad_call(app, error));
+    Problem problem = bad_call(app, error);
+    try {
+      withdraw_reports(app);
+    } catch (const Error& failure) {
+      problem.evidence.push_back("also, " + failure.problem().summary);
+    }
+    throw Error(std::move(problem));
   }
   for (const auto& [command, action] : commands) {
     if (command->parsed()) return action(a);

@@ -107,6 +107,15 @@ Duration parse_duration(const std::string& text) {
   return Duration(seconds);
 }
 
+Steps parse_step_range(const std::string& text) {
+  const Steps steps = parse_steps(text);
+  if (text.find(':') != std::string::npos) return steps;
+  const std::string first =
+      steps.begin == 0 ? "" : fmt::format("0:{0} for the first {0}, or ", steps.begin);
+  throw Error(fmt::format("'{}' is not a range of steps", text), {},
+              fmt::format("write {0}{1}:{2} for step {1} alone", first, steps.begin, steps.end));
+}
+
 int parse_job_count(const std::string& text) {
   if (means_no_limit(text)) return INT_MAX;
   Scanner scanner(text);

@@ -3,6 +3,8 @@
 #include <chrono>
 #include <string>
 
+#include "ttrace/run.h"
+
 /// Numbers as people type them, in an option or in ttrace.yaml. Each parser throws `Error`.
 namespace ttrace {
 
@@ -15,6 +17,8 @@ inline constexpr Duration kNoLimit = Duration::max();
 /// "90s", "10 min", "1.5h", "1h30m", "1:30:00" or "none". A bare number is refused, since CI
 /// services read it as minutes and shells as seconds.
 [[nodiscard]] Duration parse_duration(const std::string& text);
+/// "A:B" or ":B". A bare number is refused, since it could be a count or one step.
+[[nodiscard]] Steps parse_step_range(const std::string& text);
 /// A count of at least 1, or "none" for the largest.
 [[nodiscard]] int parse_job_count(const std::string& text);
 /// "true", "yes", "on" and their opposites.

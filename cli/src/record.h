@@ -24,20 +24,7 @@ void prepare_capture();
 /// Runs the command with tracing on. Throws `Error` unless it leaves a whole trace.
 void record(const Recording& recording);
 
-/// Records the command as it goes on with the reference's choices or activations, and compares.
-/// `earlier` is a trace of the same command, which shows how to shard them; it may be the
-/// recording's own folder. A fault hides layouts behind it, so this can take a few runs.
-[[nodiscard]] Report record_with_substitutes(Recording recording,
-                                             const std::filesystem::path& reference,
-                                             std::filesystem::path earlier, Substitution what,
-                                             const CompareOptions& options);
-
 [[nodiscard]] int last_step(const std::filesystem::path& trace);
-
-/// Runs a recorded command again with jitter, and stores the calibration in its folder.
-/// `other` is the format of the run that it will be compared with, if that is known.
-void calibrate_recording(const Recording& recording, std::optional<DType> other,
-                         Calibration::Mode mode);
 
 /// A recording of the same command in the folder "<its own>-<suffix>", as far as its last step.
 [[nodiscard]] Recording sequel(const Recording& recording, const std::string& suffix);

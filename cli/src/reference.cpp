@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "console.h"
+#include "follow_up.h"
 #include "ttrace/trace.h"
 
 namespace ttrace {
@@ -14,6 +15,10 @@ namespace fs = std::filesystem;
 constexpr std::string_view kCalibrations = "calibrations";
 
 fs::path key_of(const fs::path& recording) { return recording.string() + ".key"; }
+
+std::string run_line(const fs::path& recording) {
+  return fmt::format("run {}\n", read_run(recording).value_or(Run()).id);
+}
 
 std::string step_list(const fs::path& recording) {
   return fmt::format("step {}\n", fmt::join(Trace(recording).steps(), ", "));
@@ -51,7 +56,7 @@ void share_file(const fs::path& from, const fs::path& to) {
   if (error) fs::copy_file(from, to);
 }
 
-/// Throws if the kept recording is not whole.
+/// Throws if the kept recording is not whole, or not the one that its key was written for.
 void adopt(const fs::path& kept, const fs::path& folder, const std::string& contents) {
   fs::create_directories(folder / kCalibrations);
   for (const auto& entry : fs::directory_iterator(kept)) {
@@ -59,6 +64,8 @@ void adopt(const fs::path& kept, const fs::path& folder, const std::string& cont
     if (name == kRunFile || (is_trace_file(name) && name.starts_with("step")))
       share_file(entry.path(), folder / name);
   }
+  if (!contents.starts_with(run_line(folder)))
+    throw Error("it no longer holds the run that was kept", {}, "");
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(kept / kCalibrations, ignored)) {
     if (entry.path().extension() != ".json") continue;
@@ -73,7 +80,7 @@ void adopt(const fs::path& kept, const fs::path& folder, const std::string& cont
   for (const int step : trace.steps()) {
     for (const TraceFile& file : trace.open(step)) file.verify();
   }
-  if (contents != step_list(folder)) throw Error("a step is missing", {}, "");
+  if (contents != run_line(folder) + step_list(folder)) throw Error("a step is missing", {}, "");
   fs::copy_file(kept.string() + ".log", folder.string() + ".log", ignored);
 }
 
@@ -112,7 +119,7 @@ const Recording& ReferenceRuns::without_dropout() {
   return *without_dropout_;
 }
 
-/// A key is the fingerprint, an empty line, and the steps that were recorded.
+/// A key is the fingerprint, an empty line, and the run's id and the steps that were recorded.
 fs::path ReferenceRuns::reuse(const Recording& recording) const {
   const std::string wanted = fingerprint_->text() + "\n";
   std::string why_not;
@@ -160,7 +167,8 @@ void ReferenceRuns::keep(const Recording& recording) {
     return;
   }
   write_text(key_of(recording.folder),
-             fmt::format("{}\n{}", fingerprint_->text(), step_list(recording.folder)));
+             fmt::format("{}\n{}{}", fingerprint_->text(), run_line(recording.folder),
+                         step_list(recording.folder)));
 }
 
 int ReferenceRuns::cost(const Recording& recording, DType other, Calibration::Mode mode) {

@@ -2,7 +2,13 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <fstream>
+#include <regex>
+
+#include "console.h"
 #include "ttrace/render.h"
+#include "ttrace/trace.h"
 
 namespace ttrace {
 namespace {
@@ -27,21 +33,60 @@ void write_reports(const ReportFiles& files, const AnyReport& report) {
   if (failure) throw Error(*failure);
 }
 
+/// A device or a pipe. /dev/stdout is one, wherever it leads.
+bool is_stream(const std::string& path) {
+  std::error_code ignored;
+  return fs::is_other(path, ignored) || path.starts_with("/dev/std") ||
+         path.starts_with("/dev/fd/") || path.starts_with("/proc/");
+}
+
+bool is_part_of(const fs::path& path, const fs::path& input) {
+  std::error_code ignored;
+  return fs::equivalent(path, input, ignored) ||
+         (is_trace_file(path.filename().string()) &&
+          fs::equivalent(fs::absolute(path).parent_path(), input, ignored));
+}
+
+bool is_empty_or_report(const std::string& path) {
+  static const std::regex kOpening(
+      R"(\s*\{\s*("format":\s*\d+,\s*)?"verdict":\s*"(match|diverged|incomparable)\b)"
+      R"(|<\?xml[^>]*>\s*<testsuites name="ttrace")"
+      R"(|### ttrace: )"
+      R"(|<!doctype html>[\s\S]*<title>ttrace: )");
+  std::ifstream file(path, std::ios::binary);
+  if (std::error_code ignored; !file) return !fs::exists(path, ignored);
+  std::string head(1024, '\0');
+  file.read(head.data(), std::ssize(head));
+  head.resize(static_cast<std::size_t>(file.gcount()));
+  return head.empty() || std::regex_search(head, kOpening, std::regex_constants::match_continuous);
+}
+
 }  // namespace
 
-void ReportFiles::begin(bool of_gate) const {
+ReportFiles ReportFiles::expendable() const {
+  ReportFiles files = *this;
+  for (std::string* path : {&files.json, &files.junit, &files.markdown, &files.html}) {
+    if (path->empty() || is_stream(*path) || is_empty_or_report(*path)) continue;
+    say(fmt::format("{} holds no report of ttrace, so it stays as it is", *path));
+    path->clear();
+  }
+  return files;
+}
+
+void ReportFiles::begin(bool of_gate, const std::vector<fs::path>& inputs) const {
   ReportFiles files = *this;
   std::set<fs::path> seen;
-  std::optional<std::string> twice;
+  std::optional<std::string> clash;
   for (std::string* path : {&files.json, &files.junit, &files.markdown, &files.html}) {
-    // A device or a pipe takes one report only. /dev/stdout is one, wherever it leads.
-    std::error_code ignored;
-    if (fs::is_other(*path, ignored) || path->starts_with("/dev/std") ||
-        path->starts_with("/dev/fd/") || path->starts_with("/proc/")) {
+    if (path->empty() || is_stream(*path)) {  // A stream takes one report only.
       path->clear();
+    } else if (std::ranges::any_of(
+                   inputs, [&](const fs::path& input) { return is_part_of(*path, input); })) {
+      clash = fmt::format("a report would replace {}, which this command reads", *path);
+      path->clear();
+    } else if (!seen.insert(fs::absolute(*path).lexically_normal()).second) {
+      clash = fmt::format("two reports are to go to {}", *path);
     }
-    if (!path->empty() && !seen.insert(fs::absolute(*path).lexically_normal()).second)
-      twice = *path;
   }
   const Problem unfinished{"ttrace did not finish", {}, "run it again"};
   if (of_gate) {
@@ -49,8 +94,7 @@ void ReportFiles::begin(bool of_gate) const {
   } else {
     files.save(Report{.problem = unfinished});
   }
-  if (twice)
-    throw Error(fmt::format("two reports are to go to {}", *twice), {}, "give each its own file");
+  if (clash) throw Error(*clash, {}, "give each report a file of its own");
 }
 
 void ReportFiles::save(const Report& report) const { write_reports(*this, report); }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "ttrace/compare.h"
+#include "ttrace/own_files.h"
 #include "ttrace/trace.h"
 
 namespace ttrace {
@@ -32,18 +33,9 @@ class Workspace {
   fs::path path_;
 };
 
-std::vector<fs::path> trace_files_in(const fs::path& folder) {
-  std::vector<fs::path> files;
-  std::error_code ignored;
-  for (const auto& entry : fs::directory_iterator(folder, ignored)) {
-    if (is_trace_file(entry.path().filename().string())) files.push_back(entry.path());
-  }
-  return files;
-}
-
 void record_once(const fs::path& folder, Run run, const Repeat& repeat) {
   fs::create_directories(folder);
-  for (const fs::path& file : trace_files_in(folder)) fs::remove(file);
+  remove_own_files(folder);
   run.id = new_run_id();
   write_run(folder, run);
   repeat(folder);
@@ -73,7 +65,7 @@ void check_repeats(const fs::path& first, const fs::path& second) {
 
 void record_calibrated(const fs::path& folder, const Run& run, std::optional<DType> other,
                        bool overwrite, const Repeat& repeat) {
-  if (!overwrite && !trace_files_in(folder).empty()) {
+  if (!own_files(folder).empty() && !overwrite) {
     throw Error(fmt::format("{} already holds a trace", folder.string()), {},
                 "calibrate into a new folder, or pass overwrite=True");
   }
@@ -100,8 +92,8 @@ void record_calibrated(const fs::path& folder, const Run& run, std::optional<DTy
   }
   calibration.save(reference);
 
-  for (const fs::path& file : trace_files_in(folder)) fs::remove(file);
-  for (const fs::path& file : trace_files_in(reference)) fs::rename(file, folder / file.filename());
+  remove_own_files(folder);
+  for (const fs::path& file : own_files(reference)) fs::rename(file, folder / file.filename());
 }
 
 }  // namespace ttrace

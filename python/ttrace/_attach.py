@@ -9,9 +9,7 @@ import atexit
 import contextlib
 import functools
 import os
-import sys
 import threading
-import traceback
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -33,19 +31,6 @@ def _records_gradients() -> bool:
     if torch.is_grad_enabled():
         return True
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
-def _refuse_last_checkpoint(*_: Any) -> None:
-    """No `with` catches an exception here, so a `finally` could save altered weights.
-
-    It is no method, because a copy of the model copies its hooks.
-    """
-    from ttrace import _block
-
-    if sys.exc_info()[1] is not None:
-        traceback.print_exc()
-        notice("this run was altered for the check, so it ends before it can save anything")
-        _block.end_process(1)
 
 
 class Attachment:
@@ -172,15 +157,12 @@ class Attachment:
             step.enter_context(patched(optimizer, "step", watched))
 
     def _announce(self, training: _discovery.Training) -> None:
-        from ttrace import _model, _native
+        from ttrace import _model
 
         roots = _model.Model(training.chunks).roots
         notice(f"attached to {type(roots[0]).__name__} and {type(training.optimizer).__name__}")
         self._pid = os.getpid()
         atexit.register(self._drop_unfinished_step)
-        if _native.capture.read_run(self._folder).altered:
-            for root in roots:
-                root.register_state_dict_pre_hook(_refuse_last_checkpoint)
 
     def _after_step(self, optimizer: Any) -> None:
         if self._step is None or self._training is None:
@@ -208,8 +190,8 @@ class Attachment:
 
     def _drop_unfinished_step(self) -> None:
         """A call after the last step, such as an evaluation without `no_grad`, began no step."""
-        from ttrace import _block
+        from ttrace._outcome import Abandoned
 
         if self._step is None or os.getpid() != self._pid:
             return
-        self._step.__exit__(_block.Abandoned, _block.Abandoned(), None)
+        self._step.__exit__(Abandoned, Abandoned(), None)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal
 
 from ttrace import _startup
 from ttrace._errors import TraceError, error
+from ttrace._steps import step_range
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -55,17 +56,18 @@ def calibrate(
     Raises:
         TraceError: The step does not repeat itself, or could not be traced or stored.
     """
-    from ttrace import _block, _core, _model, _pytorch, _selection, _snapshot
+    from ttrace import _block, _core, _model, _pytorch, _selection, _session, _snapshot
 
     _startup.stand_down()
     _check_callable(step)
+    chosen = step_range(steps)
     selection = _selection.Selection(include, exclude, level)
     _model.Model(model)  # Refuses what is no model.
     others = restore if isinstance(restore, (list, tuple)) else [restore]
     snapshot = _snapshot.Snapshot([model, *([] if optimizer is None else [optimizer]), *others])
 
     def repeat(folder: Path) -> None:
-        session = _block.open_session(folder, None)
+        session = _session.open_session(folder, None)
         try:
             with snapshot.keeping_optimizers():
                 for number in range(session.run.steps.end):
@@ -92,7 +94,6 @@ def calibrate(
         others_wait = True
 
     dtype = None if candidate_dtype is None else str(candidate_dtype).removeprefix("torch.")
-    chosen = None if steps is None else str(steps)
     try:
         _core.calibrate(Path(path).absolute(), shlex.join(sys.argv), chosen, dtype, overwrite, lead)
     except TraceError as problem:

@@ -3,6 +3,7 @@
 import os
 
 from ttrace._report import Report, parse_report
+from ttrace._steps import step_range
 
 
 class MatchError(AssertionError):
@@ -40,7 +41,7 @@ def compare(
     """
     from ttrace import _core
 
-    chosen = None if steps is None else str(steps)
+    chosen = step_range(steps)
     return parse_report(_core.compare(reference, candidate, rules, chosen, false_alarm_rate))
 
 

@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ttrace import _core, _host_memory, _meeting, _pytorch
 from ttrace._capturing import Capturing, left_by, new_tracer
@@ -33,10 +33,10 @@ class Request:
     false_alarm_rate: float | None
 
     @classmethod
-    def of(cls, reference: Any, rules: Any, steps: Any, rate: float | None) -> "Request":
+    def of(cls, reference: Any, rules: Any, steps: str | None, rate: float | None) -> "Request":
         """Takes them as the user gave them."""
         rules = None if rules is None else Path(rules).absolute()
-        return cls(Path(reference).absolute(), rules, None if steps is None else str(steps), rate)
+        return cls(Path(reference).absolute(), rules, steps, rate)
 
 
 class Check:
@@ -55,6 +55,13 @@ class Check:
         self._printer = os.getpid() if _pytorch.world()[0] == 0 else None
         self._printed: str | None = None  # The verdict.
         atexit.register(self._print)  # The job may end before the reference does.
+
+    def __bool__(self) -> NoReturn:
+        # No TraceError, which a script may catch and go on.
+        raise TypeError(
+            "a live check is neither true nor false\n"
+            "help: test `check.report` for a match, or `check is not None` for whether one runs"
+        )
 
     @contextlib.contextmanager
     def block(

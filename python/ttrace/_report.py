@@ -93,15 +93,23 @@ class Comparison:
 
 
 @dataclasses.dataclass(frozen=True)
+class NoisyTensor:
+    """A tensor whose round-off is too large for `Strength`'s figures to cover it."""
+
+    step: int
+    tensor: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Strength:
     """The smallest error and scale fault that would have shown in each tensor but the `noisy`
-    ones, which are given by step and name. The `typical_` figures are the medians."""
+    ones. The `typical_` figures are the medians."""
 
     error: float
     scale: float
     typical_error: float
     typical_scale: float
-    noisy: tuple[tuple[int, str], ...]
+    noisy: tuple[NoisyTensor, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,7 +161,7 @@ def parse_report(rendered: tuple[bytes, bytes]) -> Report:
     as_json, as_text = rendered[0].decode(), rendered[1].decode(errors="replace")
     keys = json.loads(as_json)
     strength, coverage = keys["strength"], keys["coverage"]
-    noisy = [(tensor["step"], tensor["tensor"]) for tensor in strength["noisy"]]
+    noisy = [_make(NoisyTensor, tensor) for tensor in strength["noisy"]]
     return _make(
         Report,
         keys,

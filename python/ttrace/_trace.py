@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol, TypedDict, overload
+from typing import TYPE_CHECKING, Literal, NoReturn, Protocol, TypedDict, overload
 
 from ttrace import _startup
-from ttrace._errors import error
+from ttrace._errors import TraceError, error
+from ttrace._steps import step_range
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -42,6 +44,19 @@ def _policy(on_error: str, timeout: float) -> Policy:
     return Policy(on_error == "continue", timeout)
 
 
+@functools.cache
+def _check_unused(rules: Path | None, false_alarm_rate: float | None, policy: Policy) -> None:
+    """A recording ignores these, so that one script serves both runs. A mistake still shows."""
+    from ttrace import _core
+
+    try:  # It raises for its options alone.
+        _core.compare(os.devnull, os.devnull, rules, None, false_alarm_rate)
+    except TraceError as failure:
+        if not policy.goes_on:
+            raise
+        notice(f"a live check would fail: {failure}")
+
+
 def notice(text: str) -> None:
     """Tells the user something once, from the first rank."""
     distributed = sys.modules.get("torch.distributed")
@@ -64,6 +79,9 @@ class LiveCheck(Protocol):
     @property
     def done(self) -> bool:
         """Whether no step is left to compare."""
+
+    def __bool__(self) -> NoReturn:
+        """Raises `TypeError`, so that `assert check` cannot pass for `assert check.report`."""
 
 
 class _Common(TypedDict, total=False):
@@ -127,14 +145,15 @@ def trace(
         timeout: How many seconds a rank waits for the others at the end of a traced block.
         against: The folder of a reference. Each step is then compared with it as its block ends,
             and no trace is written. The block gives a `LiveCheck`.
-        rules: A rules file for that comparison.
-        false_alarm_rate: As for `compare`.
+        rules: A rules file for that comparison. Without `against`, it is only validated.
+        false_alarm_rate: As for `compare`. Without `against`, it is only validated.
 
     Raises:
         TraceError: The step could not be traced, stored or checked. A divergence raises nothing.
     """
     _startup.stand_down()
     policy = _policy(on_error, timeout)
+    steps = step_range(steps)
     if against is not None:
         if path or not os.fspath(against):
             raise error(
@@ -147,6 +166,8 @@ def trace(
         request = _live.Request.of(against, rules, steps, false_alarm_rate)
         selection = _selection.Selection(include, exclude, level)
         return _live.block(model, optimizer, request, selection, policy)
+    if rules is not None or false_alarm_rate is not None:
+        _check_unused(None if rules is None else Path(rules), false_alarm_rate, policy)
     folder = path or os.environ.get("TTRACE_DIR")
     if not folder:
         notice("tracing is off; run this under `ttrace record` or `ttrace check`, or pass path=")

@@ -15,6 +15,7 @@ import pytest
 from ttrace._compare import MatchError
 from ttrace._errors import error
 from ttrace._report import Report, parse_report
+from ttrace._steps import step_range
 
 if TYPE_CHECKING:
     from ttrace._ranks import Launch
@@ -83,7 +84,7 @@ class Check:
             "candidate": f"{job} {ranks}",
             "dir": folder,
             "json": folder / "report.json",
-            "steps": steps,
+            "steps": step_range(steps),
             "timeout": "none",  # The launch has its own.
             "rules": None if rules is None else os.fspath(rules),
             "false-alarm-rate": false_alarm_rate,

@@ -122,6 +122,7 @@ def test_a_trace_is_replaced_only_when_asked(tmp_path):
     ("options", "words"),
     [
         ({"step": lambda: None}, "a function of the step's number"),
+        ({"steps": 2}, "2 is not a range of steps"),
         ({"steps": "2:1"}, "not a range of steps"),
         ({"candidate_dtype": torch.int8}, "cannot calibrate for int8"),
         ({"restore": [iter([1])]}, "cannot remember the state of a list_iterator"),
@@ -144,7 +145,7 @@ def test_every_rank_gets_the_error_that_the_first_finds(lab, script, tmp_path):
             print(error)
         torch.distributed.barrier()
     """)
-    assert lab.run(path, ranks=2).text.count("already holds a trace") == 2
+    assert lab.run(path, ranks=2).text.count("run.json is in the way") == 2
 
 
 def calibration(folder):
@@ -172,3 +173,11 @@ def test_megatron_gets_the_calibration_of_separate_runs(lab, tmp_path, ranks, fl
     for rank in range(ranks):
         ours, theirs = (torch.load(tmp_path / f"{name}.{rank}") for name in ("calibrated", "plain"))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["calibration.json", "plan.h5", "run.json"])
+def test_overwrite_leaves_a_file_that_is_the_users(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(ttrace.TraceError, match=f"{name} is in the way"):
+        Job().calibrate(tmp_path, overwrite=True)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

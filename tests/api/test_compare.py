@@ -10,6 +10,7 @@ import pytest
 from harness import TENSOR_PARALLEL
 
 import ttrace
+from ttrace._report import parse_report
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,6 @@ def agrees(ours, theirs):
         assert set(names) == set(theirs) - {"format"}
         return all(agrees(getattr(ours, name), theirs[name]) for name in names)
     if isinstance(ours, tuple):
-        theirs = list(theirs.values()) if isinstance(theirs, dict) else theirs
         return len(ours) == len(theirs) and all(map(agrees, ours, theirs))
     return ours == theirs
 
@@ -39,6 +39,13 @@ def test_the_report_is_that_of_the_command(lab, traces, tmp_path, verdict):
     assert agrees(report, command.report)
     assert json.loads(report.to_json()) == command.report
     assert str(report) == command.text.rstrip()
+
+
+def test_a_noisy_tensor_has_the_fields_of_the_json(tmp_path):
+    keys = json.loads(ttrace.compare(tmp_path, tmp_path).to_json())
+    keys["strength"]["noisy"] = [{"step": 1, "tensor": "head:output"}]
+    [noisy] = parse_report((json.dumps(keys).encode(), b"")).strength.noisy
+    assert (noisy.step, noisy.tensor) == (1, "head:output")
 
 
 def test_only_a_match_passes(traces, tmp_path):
@@ -64,6 +71,7 @@ def test_the_options_take_effect(traces, tmp_path):
     ("options", "words"),
     [
         ({"steps": "b"}, "not a range of steps"),
+        ({"steps": 1}, "not a range of steps"),
         ({"false_alarm_rate": 1}, "not a false-alarm rate"),
         ({"rules": "absent.yaml"}, "cannot read absent.yaml"),
     ],

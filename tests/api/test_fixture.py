@@ -72,5 +72,7 @@ def test_bad_arguments_say_what_to_do(ttrace_check):
         ttrace_check(lambda: None, 2)
     with pytest.raises(ttrace.TraceError, match="cannot run on 0 ranks"):
         ttrace_check(train, 0)
+    with pytest.raises(ttrace.TraceError, match="for step 5 alone"):
+        ttrace_check(train, 2, steps="5")
     with pytest.raises(ttrace.MatchError, match="not a range of steps"):
         ttrace_check(train, 2, steps="x")

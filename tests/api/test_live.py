@@ -46,6 +46,21 @@ def test_each_model_gets_the_report_that_compare_gives(reference, tmp_path, caps
     assert "features" in check.report.findings[0].tensor
 
 
+def test_a_check_cannot_pass_for_its_report(reference):
+    check = train(Net(2), against=reference)
+    with pytest.raises(TypeError, match=r"check\.report.*is not None"):
+        assert check
+
+
+def test_one_script_records_with_the_options_of_its_live_check(tmp_path, capsys):
+    (rules := tmp_path / "rules.yaml").write_text("ignore: [head]")
+    options = {"rules": rules, "false_alarm_rate": 1e-6}
+    assert train(Net(), path=tmp_path / "reference", against=None, **options) is None
+    assert train(Net(), against=tmp_path / "reference", **options).report
+    train(Net(), path=tmp_path / "other", false_alarm_rate=7, on_error="continue")
+    assert "not a false-alarm rate" in capsys.readouterr().err
+
+
 def test_blocks_outside_the_steps_are_not_hooked(reference):
     model = Net()
     check = train(model, against=reference)
@@ -84,6 +99,10 @@ def test_the_argument_takes_precedence_over_the_variable(reference, tmp_path, mo
         ({"against": ""}, "needs a reference"),
         ({"against": "nowhere"}, "cannot open the trace"),
         ({"steps": "5:6"}, "none of the chosen steps"),
+        ({"steps": 1}, "for step 1 alone"),
+        ({"steps": "1", "against": None}, "for step 1 alone"),
+        ({"rules": "absent.yaml", "against": None}, "cannot read absent.yaml"),
+        ({"false_alarm_rate": 2, "against": None}, "not a false-alarm rate"),
         ({"false_alarm_rate": 2}, "not a false-alarm rate"),
         ({"on_error": "ignore"}, "no value of on_error"),
         ({"timeout": 0}, "no timeout"),

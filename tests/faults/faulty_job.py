@@ -90,7 +90,7 @@ class Job:
                 with self.block() as check:
                     self.training.step(step)
                     self.inside(step)
-                if check:
+                if check is not None:
                     print("verdict:", check.report.verdict)
                 self.after(step)
         except ttrace.TraceError as problem:

@@ -59,13 +59,13 @@ def trace(lab):
 
 def test_show_filters_by_pattern_and_step(trace):
     listed = re.findall(
-        r"^ +(\d) +(\S+)", ttrace("show", trace, "*.bias:gr*", "--steps", "1").text, re.M
+        r"^ +(\d) +(\S+)", ttrace("show", trace, "*.bias:gr*", "--steps", "1:2").text, re.M
     )
     assert listed == [("1", "first.bias:gradient"), ("1", "last.bias:gradient")]
     statistics = ttrace("show", trace, "*.bias:gradient", "--stats").text
     assert statistics.count("non-finite") == 4
     assert "\nwhole" not in statistics  # Nothing declares whether these are replicas or shards.
-    refuses(ttrace("show", trace, "--steps", "7"), "it has step 0, 1")
+    refuses(ttrace("show", trace, "--steps", "7:8"), "it has step 0, 1")
 
 
 @pytest.mark.parametrize(
@@ -100,6 +100,10 @@ def test_a_mistyped_module_for_ops(lab, tmp_path):
         ("compare a --htm", "did you mean '--html'?"),
         ("compare a b c", "takes no argument 'c'"),
         ("compare a", "CANDIDATE is required"),
+        ("record --steps 5 runs -- true", "0:5 for the first 5, or 5:6 for step 5 alone"),
+        ("check --reference true --candidate true --steps 5", "0:5 for the first 5"),
+        ("compare a b --steps 5", "0:5 for the first 5"),
+        ("show a --steps 0", "write 0:1 for step 0 alone"),
         ("record runs torchrun --standalone train.py", "put -- before the job's command"),
     ],
 )

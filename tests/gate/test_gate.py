@@ -8,6 +8,7 @@ import xml.etree.ElementTree as ET
 
 import pytest
 from gating import refuses, reports, verdicts
+from harness import ttrace
 
 
 def test_each_candidate_gets_its_own_verdict_and_the_worst_is_the_status(project):
@@ -195,6 +196,15 @@ def test_a_damaged_reference_is_recorded_again(kept, harm):
     assert "it is damaged" in result.text
 
 
+def test_another_run_in_a_kept_references_folder_is_not_reused(kept):
+    folder = kept.folder / "ttrace-runs/1/reference"
+    other = kept.job(1, "--bug gradients")
+    assert ttrace("record", "--overwrite", folder, "--", "sh", "-c", other).status == 0
+    result = kept.check()
+    assert reused(result) is None
+    assert "no longer holds the run that was kept" in result.text
+
+
 def test_a_new_library_in_the_environment_is_noticed(project, monkeypatch):
     project.write("{reference: {command: ONE, depends-on: ttrace.yaml}, candidates: {a: 'true'}}")
     about = project.folder / "site/kernels-1.0.dist-info/METADATA"
@@ -231,3 +241,20 @@ def test_a_reused_reference_brings_its_calibration_and_outlives_its_first_folder
         assert reused(again) == f"ttrace-runs/{number}/reference"
         assert (again.report["jobs"], reports(again)) == (2, reports(first))
         shutil.rmtree(project.folder / f"ttrace-runs/{number}")
+
+
+def test_the_report_says_that_dropout_was_off_even_if_no_mask_was_audited(lab, script):
+    path = script("""
+        def attend(_module, _inputs, x):
+            return nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+
+        model.layers.register_forward_hook(attend)
+        batch = torch.randn(2, 8, 16)
+        torch.manual_seed(int(sys.argv[1]))
+        with ttrace.trace(model):
+            model(batch).square().mean().backward()
+    """)
+    result = lab.check(lab.command(path, 1, "1"), lab.command(path, 1, "2"), "--no-calibrate")
+    assert result.status == 0, result.text
+    assert any("dropout turned off" in note for note in result.report["notes"])
+    assert "no mask could be audited" in result.text

@@ -79,7 +79,7 @@ def test_a_matrix_gives_every_combination(project):
         ("max-jobs: 10", "max-jobs: 0", 5, "not a number of jobs"),
         ("max-jobs: 10", "max-jobs: 2.5", 5, "not a number of jobs"),
         ("max-jobs: 10", "max-jobs:", 5, "has no value"),
-        ("max-jobs: 10", "steps: 3", 5, "0:2"),
+        ("max-jobs: 10", "steps: 3", 5, "0:3"),
         ("max-jobs: 10", "calibrate: maybe", 5, "neither true nor false"),
         ("max-jobs: 10", "false-alarm-rate: 0,1%", 5, "not a false-alarm rate"),
         ("max-jobs: 10", "rules: absent.yaml", 5, "No such file"),
