@@ -10,6 +10,7 @@
 #include "ttrace/difference.h"
 #include "ttrace/error.h"
 #include "ttrace/host_memory.h"
+#include "ttrace/limits.h"
 #include "ttrace/tensor_bytes.h"
 
 namespace ttrace {
@@ -36,7 +37,6 @@ constexpr std::array<TypePair, 12> kTypes = {{
 // only fills the sink.
 constexpr double kMostSparseBytes = 0x1p30;
 constexpr double kMostExpandedBytes = 0x1p34;
-constexpr std::int64_t kHdf5Dims = 32;
 
 bool is_subclass(const at::Tensor& tensor) {
   return tensor.key_set().has(c10::DispatchKey::Python);
@@ -53,7 +53,7 @@ std::string why_not_stored(const at::Tensor& tensor) {
   if (!dtype_of(c10::toRealValueType(tensor.scalar_type()))) {
     return std::string("its dtype, ") + c10::toString(tensor.scalar_type()) + ", is not supported";
   }
-  if (tensor.dim() + (tensor.is_complex() ? 1 : 0) > kHdf5Dims) return "it has over 32 dims";
+  if (tensor.dim() + (tensor.is_complex() ? 1 : 0) > kMostDims) return "it has over 32 dims";
   const double bytes = static_cast<double>(tensor.numel()) * static_cast<double>(tensor.itemsize());
   if (tensor.layout() != at::kStrided) {
     if (bytes > kMostSparseBytes) return "it is sparse, and would take over 1 GiB if dense";

@@ -57,13 +57,4 @@ std::optional<HeldStep> MemorySink::finish(Header header, std::vector<Call> call
   return std::move(step_);
 }
 
-std::int64_t held_bytes(const HeldStep& step) {
-  std::set<const std::byte*> counted;
-  std::int64_t bytes = 0;
-  for (std::size_t i = 0; i < step.records.size(); ++i) {
-    if (counted.insert(step.values[i].get()).second) bytes += step.records[i].bytes();
-  }
-  return bytes;
-}
-
 }  // namespace ttrace

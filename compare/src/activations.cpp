@@ -14,6 +14,9 @@ constexpr std::int64_t kLarge = 32;
 constexpr int kMostUnsubstituted = 6;
 /// The most error that the loss is assumed to make of the model's output.
 constexpr double kMostLossError = 0.15;
+/// Below this norm, or this size of an element, a tensor has no masks that could outweigh the rest.
+constexpr double kLeastFilledNorm = 9000;
+constexpr double kLeastFilledSize = 10;
 
 bool passes(const std::optional<Fit>& fit) { return fit && fit->passes(); }
 
@@ -91,15 +94,22 @@ void ActivationJudge::begin_backward() {
       continue;
     }
     // The first gradient shows the factor.
-    const Question question{tensor,
-                            other,
-                            {.scale = 1 / factors.usual()},
-                            [](const Statistics&) { return Limits{}; },
-                            inherited_rows(tensor->call)};
-    const auto fit = step_.aligner.search(question, Search::closest);
+    Question question{tensor,
+                      other,
+                      {.scale = 1 / factors.usual()},
+                      [](const Statistics&) { return Limits{}; },
+                      inherited_rows(tensor->call)};
+    auto fit = step_.aligner.search(question, Search::closest);
     if (!fit || fit->statistics().reference_norm == 0) continue;
-    const Statistics& s = fit->statistics();
-    step_.gradient_factor = factors.explain(s.candidate_norm / s.reference_norm * factors.usual());
+    // The candidate's norm follows from the difference's, which loses that of a far smaller one.
+    const auto ratio = [&] {
+      return fit->statistics().candidate_norm / fit->statistics().reference_norm;
+    };
+    for (int tries = 0; tries < 4 && ratio() < 0x1p-6; ++tries) {
+      question.options.scale *= 0x1p10;
+      fit = step_.aligner.search(question, Search::closest).value_or(*fit);
+    }
+    step_.gradient_factor = factors.explain(ratio() / question.options.scale);
     break;
   }
   // Any other factor makes the two runs round the loss's constant differently.
@@ -127,6 +137,26 @@ void ActivationJudge::allow_for_kinks(Outcome& outcome, Search mode) {
   auto fit = step_.aligner.search(question, mode);
   if (!passes(fit)) return;
   step_.tolerances.note_jumps(fit->statistics());
+  outcome.question = std::move(question);
+  outcome.fit = std::move(fit);
+}
+
+/// A mask such as -1e9 is nearly all of its tensor's norm, so the rest must also match on its own.
+void ActivationJudge::look_past_fills(Outcome& outcome, Search mode) {
+  const Statistics all = outcome.fit.value().statistics();
+  if (!is_floating(outcome.tensor().dtype()) || all.reference_norm < kLeastFilledNorm ||
+      all.reference_norm < kLeastFilledSize * std::sqrt(static_cast<double>(all.count))) {
+    return;
+  }
+  Question question = outcome.question;
+  question.options.without_fills = true;
+  auto fit = step_.aligner.test(question, outcome.fit.value().hypothesis);
+  if (!fit || fit->statistics().count == 0 ||
+      fit->statistics().reference_norm > all.reference_norm / 10) {
+    return;
+  }
+  if (auto other = fit->passes() ? std::nullopt : step_.aligner.search(question, mode))
+    fit = std::move(other);
   outcome.question = std::move(question);
   outcome.fit = std::move(fit);
 }
@@ -196,6 +226,7 @@ void ActivationJudge::judge(Outcome& outcome, Search mode) {
   } else {
     outcome.fit = step_.aligner.search(question, mode);
   }
+  if (!backward && passes(outcome.fit)) look_past_fills(outcome, mode);
   if (backward && outcome.fit) allow_for_kinks(outcome, mode);
   if (backward) {
     follow_forward_layout(outcome);

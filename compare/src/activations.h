@@ -16,6 +16,7 @@ class ActivationJudge {
   [[nodiscard]] const RowMap* inherited_rows(int call) const;
   void judge_first_input(Outcome& outcome, Search mode);
   void allow_for_kinks(Outcome& outcome, Search mode);
+  void look_past_fills(Outcome& outcome, Search mode);
   void keep_failed_layout(Outcome& outcome);
   void follow_forward_layout(Outcome& outcome) const;
   void follow_isolation(const Outcome& outcome);

@@ -258,6 +258,13 @@ std::optional<std::pair<double, double>> Aligner::probe(const Question& question
   return worst;
 }
 
+bool Aligner::differ_by_padding(const Shape& reference, const Shape& candidate) const {
+  for (std::size_t dim = 0; dim < std::min(reference.size(), candidate.size()); ++dim) {
+    if (paddings_.contains({reference[dim], candidate[dim]})) return true;
+  }
+  return false;
+}
+
 bool Aligner::is_familiar(const Guess& guess) const {
   return std::ranges::all_of(guess.factors, [&](const Guess::Factor& factor) {
     return !factor.split.cuts() || confirmed_.contains(factor);

@@ -75,6 +75,8 @@ class Aligner {
     paddings_.emplace(reference, candidate);
   }
 
+  [[nodiscard]] bool differ_by_padding(const Shape& reference, const Shape& candidate) const;
+
   void learn_from(const Aligner& earlier) {
     paddings_ = earlier.paddings_;
     remembered_ = earlier.remembered_;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "consistency.h"
+#include "notes.h"
 #include "operations.h"
 #include "scan.h"
 #include "ttrace/compare.h"
@@ -95,8 +96,6 @@ std::optional<Finding> check_rates(const Step& step) {
                     .step = step.reference.step(),
                     .subject = module,
                     .tensor = to_string(ours.first->id),
-                    .error = gap,
-                    .threshold = limit,
                     .evidence = {fmt::format(
                         "its dropout drops {:.1f}% of the elements, and the reference's {:.1f}%",
                         100 * other.dropped / other.seen, 100 * ours.dropped / ours.seen)},
@@ -104,6 +103,41 @@ std::optional<Finding> check_rates(const Step& step) {
     for (const TraceFile& file : step.candidate.files())
       finding.ranks.push_back(file.header().rank);
     if (draws) finding.operation = dropout_of(step.candidate, other.first->shards.front());
+    return finding;
+  }
+  return std::nullopt;
+}
+
+/// A fused kernel shows no mask, but is told its rate.
+std::optional<Finding> check_fused_rates(const Step& step) {
+  const auto ours = count_drops(step.reference);
+  const auto theirs = count_drops(step.candidate);
+  // Where a run draws masks, it does so in the module itself or in a child.
+  const auto draws = [](const auto& drops, const std::string& module) {
+    const auto child = drops.lower_bound(module.empty() ? "" : module + ".");
+    return drops.contains(module) ||
+           (child != drops.end() && (module.empty() || child->first.starts_with(module + ".")));
+  };
+  for (const CallNode& call : step.reference.calls()) {
+    const std::string key = "dropout_rate:" + call.module;
+    const std::string expected = step.reference.fact(key);
+    const std::string found = step.candidate.fact(key);
+    if (expected == found || step.candidate.find_call(call.module, call.index) == nullptr ||
+        (expected.empty() && draws(ours, call.module)) ||
+        (found.empty() && draws(theirs, call.module)) ||
+        step.rules.ignores({.module = call.module, .role = Role::output})) {
+      continue;
+    }
+    Finding finding{
+        .module = call.module,
+        .phase = Phase::forward,
+        .step = step.reference.step(),
+        .subject = call.module,
+        .evidence = {fmt::format("its fused dropout has the rate {}, and the reference's {}",
+                                 found.empty() ? "0" : found, expected.empty() ? "0" : expected)},
+        .explanation = "the two runs' dropout rates differ"};
+    for (const TraceFile& file : step.candidate.files())
+      finding.ranks.push_back(file.header().rank);
     return finding;
   }
   return std::nullopt;
@@ -164,10 +198,11 @@ class Audit {
     const bool shards = std::sqrt(sums.dd / sums.rr) > 8 * epsilon(step_.tolerances.format());
     const bool same = agreement.differing == 0 && agreement.both_dropped >= kFewestDrops;
     if (hold_other_data(ours, theirs)) {
-      const std::string note =
-          "data- or context-parallel ranks draw the same dropout masks; "
-          "seed each rank apart if that is not intended";
-      if (same && std::ranges::count(report_.notes, note) == 0) report_.notes.push_back(note);
+      if (same) {
+        add_note(report_,
+                 "data- or context-parallel ranks draw the same dropout masks; seed each rank "
+                 "apart if that is not intended");
+      }
       return std::nullopt;
     }
     if (!(replicas && agreement.differing > 0) && !(shards && same)) return std::nullopt;
@@ -212,6 +247,7 @@ void audit_dropout(Report& report, const std::filesystem::path& reference,
     auto finding = Audit(step, report).first_fault();
     if (!finding) finding = check_recomputation(step);
     if (!finding) finding = check_rates(step);
+    if (!finding) finding = check_fused_rates(step);
     if (!finding) continue;
     const auto reason = options.rules.waiver(*finding);
     finding->explanation = reason.value_or(finding->explanation);

@@ -234,6 +234,28 @@ Others grids_of(std::span<const OtherInput> inputs, std::size_t cell, const Read
   return others;
 }
 
+/// Some models mark padding with 1 or with a negative number, and what counts with 0. Such a mask
+/// would leave only padding to compare, and padding is the same throughout.
+template <typename GridsOf>
+bool is_zero_at_padding(std::size_t cells, GridsOf grids_of_cell) {
+  std::optional<double> seen;
+  for (std::size_t cell = 0; cell < cells; ++cell) {
+    const auto [input, others] = grids_of_cell(cell);
+    const auto mask = others.find("attention_mask");
+    for (std::int64_t row = 0; mask != others.end() && row < input.rows; ++row) {
+      for (std::int64_t position = 0; position < input.length; ++position) {
+        const double mark = mask->second.at(row, position);
+        if (mark < 0) return false;
+        if (mark == 0) continue;
+        const double value = input.at(row, position);
+        if (seen.value_or(value) != value) return true;
+        seen = value;
+      }
+    }
+  }
+  return false;
+}
+
 /// The first input may be the same for many samples, as a timestep or a user's id is.
 void hash_other_input(const Tensor& tensor, Batches& batches, const Reading& reading) {
   const auto groups = batches.group({.shards = entering(tensor)});
@@ -341,11 +363,16 @@ std::optional<Contents> read_samples(const Catalog& catalog, const Reading& read
         std::min(assembly->shape[static_cast<std::size_t>(reading.batch_dim)], kMostSamples + 1);
     inputs.push_back(std::move(*assembly));
   }
-  for (std::size_t cell = 0; cell < inputs.size(); ++cell) {
-    const bool by_row = rows <= kMostSamples;
+  const bool by_row = rows <= kMostSamples;
+  const auto grid_of = [&](std::size_t cell) {
     const Grid input = by_row ? Grid(inputs[cell], reading.batch_dim) : Grid(inputs[cell]);
-    add_samples(contents, cell, input, by_row ? grids_of(others, cell, reading, input) : Others(),
-                is_floating(first->dtype()));
+    return std::pair(input, by_row ? grids_of(others, cell, reading, input) : Others());
+  };
+  const bool masks_padding = is_zero_at_padding(inputs.size(), grid_of);
+  for (std::size_t cell = 0; cell < inputs.size(); ++cell) {
+    auto [input, beside] = grid_of(cell);
+    if (!masks_padding) beside.erase("attention_mask");
+    add_samples(contents, cell, input, beside, is_floating(first->dtype()));
   }
   std::set<std::uint64_t> keys;
   for (const Sample& sample : contents.batches.samples) keys.insert(sample.key);

@@ -7,13 +7,13 @@ namespace {
 
 using Kind = Batching::Kind;
 
-bool agree(std::int64_t reference, std::int64_t candidate, const Paddings& paddings) {
+bool fit_together(std::int64_t reference, std::int64_t candidate, const Paddings& paddings) {
   return reference == candidate || paddings.contains({reference, candidate});
 }
 
 std::optional<Box> whole_box(const Shape& reference, const Shape& candidate,
                              const Paddings& paddings) {
-  const auto same = [&](auto r, auto c) { return agree(r, c, paddings); };
+  const auto same = [&](auto r, auto c) { return fit_together(r, c, paddings); };
   if (!std::ranges::equal(reference, candidate, same)) return std::nullopt;
   return common_box(reference, candidate);
 }
@@ -73,7 +73,7 @@ std::optional<Box> sample_box(const Batching& batching, const Place& r, const Pl
     } else if (dim == batching.positions || keys) {
       if (!counts_positions) return std::nullopt;
       box[dim] = {{r.sample.span.begin, c.sample.span.begin, r.sample.span.size()}};
-    } else if (!agree(r.shape[dim], c.shape[dim], paddings)) {
+    } else if (!fit_together(r.shape[dim], c.shape[dim], paddings)) {
       return std::nullopt;
     }
   }

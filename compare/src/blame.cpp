@@ -4,12 +4,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "absences.h"
 #include "consistency.h"
 #include "culprit.h"
 #include "explain.h"
+#include "idle_replicas.h"
 #include "premises.h"
+#include "waivers.h"
 
 namespace ttrace {
 namespace {
@@ -57,12 +60,17 @@ class Blamer {
   Blamer(Step& step, const Step* previous) : step_(step), previous_(previous) {}
 
   /// A fault spoils all later phases, so the first phase that has one is the last looked at.
+  /// After one that is waived, the search goes on in what does not depend on it.
   Blame run() {
     for (const auto phase :
          {&Blamer::carry_over, &Blamer::structure, &Blamer::scales, &Blamer::starting_values,
-          &Blamer::isolated, &Blamer::forward, &Blamer::recomputation, &Blamer::backward,
-          &Blamer::gradients, &Blamer::optimizer}) {
-      if ((this->*phase)()) break;
+          &Blamer::padding, &Blamer::isolated, &Blamer::forward, &Blamer::recomputation,
+          &Blamer::backward, &Blamer::gradients, &Blamer::reduction_format, &Blamer::norm,
+          &Blamer::optimizer}) {
+      if (!(this->*phase)()) continue;
+      if (!blame_.findings.empty() || unexcused_.empty()) break;
+      for (const Finding& finding : std::exchange(unexcused_, {}))
+        blame_.waiver_spreads = excuse_downstream(step_, finding) || blame_.waiver_spreads;
     }
     return std::move(blame_);
   }
@@ -77,6 +85,7 @@ class Blamer {
       if (reason) finding.explanation = *reason;
       (reason ? waived : kept).push_back(std::move(finding));
     }
+    std::ranges::copy(waived, std::back_inserter(unexcused_));
     std::ranges::move(merge_alike(std::move(kept)), std::back_inserter(blame_.findings));
     std::ranges::move(merge_alike(std::move(waived)), std::back_inserter(blame_.waived));
     return !findings.empty();
@@ -101,9 +110,10 @@ class Blamer {
   }
 
   bool starting_values() {
-    return add(explain_failed([](const Outcome& o) { return o.phase == Phase::setup; })) ||
-           add(check_padding(step_));
+    return add(explain_failed([](const Outcome& o) { return o.phase == Phase::setup; }));
   }
+
+  bool padding() { return add(check_padding(step_)); }
 
   bool scales() { return add(check_scales(step_)); }
 
@@ -254,15 +264,22 @@ class Blamer {
       }
     }
     std::ranges::move(absent_parameters(step_, Phase::gradients), std::back_inserter(findings));
-    return add(std::move(findings)) || add(check_reduction_format(step_));
+    std::ranges::move(idle_replicas(step_, Role::gradient), std::back_inserter(findings));
+    return add(std::move(findings));
   }
 
+  bool reduction_format() { return add(check_reduction_format(step_)); }
+
+  /// A wrong norm spoils every update.
+  bool norm() {
+    return add(explain_failed([](const Outcome& o) { return o.id().role == Role::grad_norm; }));
+  }
+
+  /// Wrong state spoils its own parameter's update.
   bool optimizer() {
-    // A wrong norm spoils every update, and wrong state its own.
-    if (add(explain_failed([](const Outcome& o) { return o.id().role == Role::grad_norm; })))
-      return true;
     std::set<std::string> seen;
     Findings findings = absent_parameters(step_, Phase::optimizer);
+    std::ranges::move(idle_replicas(step_, Role::update), std::back_inserter(findings));
     std::ranges::move(explain_failed([&](const Outcome& o) {
                         return o.phase == Phase::optimizer &&
                                seen.insert(parameter_name(o.id())).second;
@@ -274,6 +291,7 @@ class Blamer {
   Step& step_;
   const Step* previous_;
   Blame blame_;
+  Findings unexcused_;  ///< Waived in the current phase, and not merged.
 };
 
 }  // namespace

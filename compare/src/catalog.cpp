@@ -136,10 +136,13 @@ class Catalog::Builder {
       } else {
         id = parameter_id(id);
       }
-      const auto [entry, added] = catalog_.tensors_.try_emplace(id);
-      if (added) seen_.push_back(&(entry->second = {.id = id, .call = call}));
+      auto entry = catalog_.tensors_.lower_bound(id);
+      if (entry == catalog_.tensors_.end() || entry->second->id != id) {
+        Tensor& added = catalog_.storage_.emplace_back(Tensor{.id = id, .call = call});
+        entry = catalog_.tensors_.emplace_hint(entry, added.id, seen_.emplace_back(&added));
+      }
       const bool repeat = record.id.recomputed && !is_backward(id.role);
-      (repeat ? entry->second.recomputed : entry->second.shards).push_back(shard);
+      (repeat ? entry->second->recomputed : entry->second->shards).push_back(shard);
     }
   }
 
@@ -171,7 +174,7 @@ class Catalog::Builder {
 
   void sort() {
     std::erase_if(seen_, [&](const Tensor* tensor) {
-      return tensor->shards.empty() && catalog_.tensors_.erase(TensorId(tensor->id)) > 0;
+      return tensor->shards.empty() && catalog_.tensors_.erase(tensor->id) > 0;
     });
     for (const Tensor* tensor : seen_) {
       if (tensor->call >= 0) node(tensor->call).tensors.push_back(tensor);
@@ -240,7 +243,7 @@ Catalog::Catalog(std::vector<TraceFile> files, const Catalog* reference, const R
 
 const Tensor* Catalog::find(const TensorId& id) const {
   const auto found = tensors_.find(id);
-  return found == tensors_.end() ? nullptr : &found->second;
+  return found == tensors_.end() ? nullptr : found->second;
 }
 
 const Tensor* Catalog::find(TensorId id, Role role) const {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+#include <functional>
 #include <map>
 #include <vector>
 
@@ -72,7 +74,8 @@ class Catalog {
   int stages_ = 1;
   std::vector<CallNode> calls_;
   std::map<std::pair<std::string, int>, int> call_index_;
-  std::map<TensorId, Tensor> tensors_;
+  std::deque<Tensor> storage_;
+  std::map<std::reference_wrapper<const TensorId>, Tensor*, std::less<TensorId>> tensors_;
   std::vector<const Tensor*> order_;
 };
 

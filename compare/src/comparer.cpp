@@ -9,12 +9,14 @@
 #include "chance.h"
 #include "crew.h"
 #include "heat_map.h"
+#include "notes.h"
 #include "operations.h"
 #include "premises.h"
 #include "provenance.h"
 #include "scan.h"
 #include "ttrace/shortfall.h"
 #include "verdict.h"
+#include "waivers.h"
 
 namespace ttrace {
 namespace {
@@ -119,7 +121,8 @@ void Comparer::add(std::vector<TraceFile> candidate) {
   for (const auto* calibration : {&setting_->plain, &setting_->isolated})
     check_provenance(*calibration, reference_.folder(), step->reference);
   judge(*step);
-  add_outcomes(*step, step->reference.step() == steps_.front(), report_);
+  add_outcomes(*step, report_);
+  add_notes(*step, step->reference.step() == steps_.front(), report_);
   previous_ = std::move(step);
 }
 
@@ -131,7 +134,7 @@ void Comparer::set_margins(const Catalog& reference) {
 }
 
 void Comparer::judge(Step& step) {
-  const bool settled = !report_.findings.empty() || !report_.waived.empty() || report_.problem;
+  const bool settled = !report_.findings.empty() || waiver_spreads_ || report_.problem;
   // The values are hashed as they are compared, so no conclusion may come before this.
   judge_step(step, previous_.get(), settled);
   verify_values(step.reference.files());
@@ -146,6 +149,8 @@ void Comparer::judge(Step& step) {
     report_.remedy = broken->remedy;
   } else if (!settled) {
     add_blame(step);
+  } else if (waiver_spreads_ && report_.findings.empty()) {
+    excuse_everything(step);
   }
   if (!ties) return;
   report_.problem = ties;
@@ -157,7 +162,11 @@ void Comparer::judge(Step& step) {
 void Comparer::add_blame(Step& step) {
   Blame found = blame(step, previous_.get());
   report_.findings = std::move(found.findings);
-  report_.waived = std::move(found.waived);
+  for (Finding& finding : found.waived) {
+    const auto same = [&](const Finding& known) { return known.tensor == finding.tensor; };
+    if (std::ranges::none_of(report_.waived, same)) report_.waived.push_back(std::move(finding));
+  }
+  waiver_spreads_ = found.waiver_spreads;
   if (found.leaked) report_.remedy = Remedy::isolate_again;
   if (report_.findings.empty()) return;
   const auto ops = options_.reference_ops

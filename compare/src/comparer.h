@@ -46,6 +46,7 @@ class Comparer {
   std::optional<Setting> setting_;
   std::unique_ptr<Step> previous_;
   Report report_;
+  bool waiver_spreads_ = false;
 };
 
 /// Opens a step on all members of the crew, and makes sure that they all see the same one.

@@ -31,23 +31,34 @@ std::set<double> deferred_divisors(const Batches& batches, int output_slices) {
   return divisors;
 }
 
+std::optional<double> scale_named(const Catalog& catalog, const std::string& fact) {
+  const double scale = std::strtod(catalog.fact(fact).c_str(), nullptr);
+  return scale > 0 && std::isfinite(scale) ? std::optional(scale) : std::nullopt;
+}
+
+/// What the loss was multiplied by. A scaler may divide it out before the optimizer sees anything.
+std::optional<double> backward_scale(const Catalog& catalog) {
+  const auto scale = scale_named(catalog, "backward_scale");
+  return scale ? scale : scale_named(catalog, "loss_scale");
+}
+
+double scale_ratio(const Catalog& reference, const Catalog& candidate) {
+  return backward_scale(candidate).value_or(1) / backward_scale(reference).value_or(1);
+}
+
 }  // namespace
 
-double loss_scale(const Catalog& catalog) {
-  const double scale = std::strtod(catalog.fact("loss_scale").c_str(), nullptr);
-  return scale > 0 && std::isfinite(scale) ? scale : 1;
-}
+double loss_scale(const Catalog& catalog) { return scale_named(catalog, "loss_scale").value_or(1); }
 
 GradientFactors::GradientFactors(const Catalog& reference, const Catalog& candidate,
                                  const SampleMap& samples, int output_slices, bool has_float16)
-    : usual_(loss_scale(candidate) / loss_scale(reference) * samples.candidate.replicas /
+    : usual_(scale_ratio(reference, candidate) * samples.candidate.replicas /
              samples.reference.replicas),
-      // GradScaler unscales before the optimizer sees anything, so its scale is not on record.
-      any_power_of_two_(has_float16 && (reference.fact("loss_scale").empty() ||
-                                        candidate.fact("loss_scale").empty())),
+      // A scale that a script applies by hand is not on record.
+      any_power_of_two_(has_float16 && (!backward_scale(reference) || !backward_scale(candidate))),
       // The mask that says which tokens count never passes through a module.
       any_count_(reference.fact("loss_reduction") != candidate.fact("loss_reduction")) {
-  const double scales = loss_scale(candidate) / loss_scale(reference);
+  const double scales = scale_ratio(reference, candidate);
   const auto theirs = deferred_divisors(samples.candidate, output_slices);
   for (const double ours : deferred_divisors(samples.reference, 1)) {
     for (const double divisor : theirs) {

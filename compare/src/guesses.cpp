@@ -58,8 +58,7 @@ bool is_needless(const Guess& guess) {
   return false;
 }
 
-}  // namespace
-
+/// The ways of reading `count` ranks as a mesh of up to three axes, simplest first.
 std::vector<std::vector<int>> meshes(int count) {
   if (count == 1) return {{}};
   std::vector<std::vector<int>> found = {{count}};
@@ -75,6 +74,8 @@ std::vector<std::vector<int>> meshes(int count) {
   }
   return found;
 }
+
+}  // namespace
 
 std::vector<Guess> coarse_guesses(int count, std::size_t dims) {
   std::vector<Split> choices = {Split{}};

@@ -5,9 +5,6 @@
 
 namespace ttrace {
 
-/// The ways of reading `count` ranks as a mesh of up to three axes, simplest first.
-[[nodiscard]] std::vector<std::vector<int>> meshes(int count);
-
 /// Thrown, before they are made, for more guesses than the limits allow.
 struct TooManyGuesses : Error {
   explicit TooManyGuesses(const std::string& subject = "the batch")

@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::int64_t kMostVectorRows = 1 << 16;
 /// Past this many, neighbouring rows count as one, so that their sums fit in a bounded memory.
-constexpr std::int64_t kMostRows = 1 << 21;
+constexpr std::int64_t kMostSummedRows = 1 << 21;
 
 std::int64_t row_length(const Shape& shape, bool rows_are_dim0) {
   const auto count = element_count(shape);
@@ -34,7 +34,7 @@ RowGrid row_grid(const std::vector<Assembly>& reference, bool rows_are_dim0) {
   };
   RowGrid grid = joining(1);
   const auto rows = static_cast<std::int64_t>(grid.first.back());
-  return rows <= kMostRows ? grid : joining((rows + kMostRows - 1) / kMostRows);
+  return rows <= kMostSummedRows ? grid : joining((rows + kMostSummedRows - 1) / kMostSummedRows);
 }
 
 void locate_worst_row(Copy& copy, const Alignment& alignment, const RowGrid& grid,
@@ -68,7 +68,8 @@ class MeasureKey {
  public:
   MeasureKey(const Alignment& alignment, const MeasureOptions& o) {
     add(o.scale, o.rows_are_dim0, o.floor, o.element_floor, o.agreement.value_or(-1), o.guide_scale,
-        o.round_reference, alignment.reference, alignment.candidate, alignment.links);
+        o.round_reference, o.without_fills, alignment.reference, alignment.candidate,
+        alignment.links);
   }
 
   [[nodiscard]] std::uint64_t value() const { return checksum(std::as_bytes(std::span(numbers_))); }

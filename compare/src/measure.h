@@ -31,6 +31,7 @@ struct MeasureOptions {
   std::optional<double> agreement;
   double guide_scale = 1;
   bool round_reference = false;  ///< To the candidate's format, first.
+  bool without_fills = false;    ///< Leaves out what both runs have filled with a large negative.
   bool probe = false;            ///< Looks at a few rows only.
 };
 

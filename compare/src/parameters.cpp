@@ -263,22 +263,52 @@ void ParameterJudge::judge_update(Outcome& outcome) {
     return;
   }
 
-  TensorId guide = id;
-  guide.role = Role::state;
-  guide.path += ".exp_avg";
-  if (step_.reference.find(guide) == nullptr || step_.candidate.find(guide) == nullptr) {
-    guide = weight_of(id);
-    guide.role = Role::gradient;
-    question.options.guide_scale = loss_scale(step_.reference) / loss_scale(step_.candidate);
+  TensorId moment = id;
+  moment.role = Role::state;
+  moment.path += ".exp_avg";
+  TensorId gradient = weight_of(id);
+  gradient.role = Role::gradient;
+  const Question unguided = question;
+  const Hypothesis layout = outcome.fit->hypothesis;
+  for (const TensorId* guide : {&moment, &gradient}) {
+    if (guide == &moment &&
+        (step_.reference.find(moment) == nullptr || step_.candidate.find(moment) == nullptr)) {
+      continue;
+    }
+    question = unguided;
+    guide_update(question, *guide, whole);
+    outcome.fit = step_.aligner.test(question, layout);
+    if (!outcome.fit) return;
+    // A guide that was left out of the comparison may be wrong, and hide the update with it.
+    const Outcome* guiding = step_.find(*guide);
+    const auto count = outcome.fit->statistics().count;
+    if ((guiding == nullptr || !guiding->fit) && 2 * count < whole.count) continue;
+    if (count == 0 && whole.count > 0) {
+      outcome.state = Outcome::State::excused;
+      outcome.reason = "it follows a gradient that is all round-off, and so shows nothing";
+    }
+    return;
   }
+  outcome.state = Outcome::State::unsure;
+  outcome.reason = "it follows a gradient that differs, and that was not compared";
+}
+
+void ParameterJudge::guide_update(Question& question, const TensorId& guide,
+                                  const Statistics& whole) {
+  const TensorId id = question.reference->id;
   TensorId squares = id;
   squares.role = Role::state;
   squares.path += ".exp_avg_sq";
-  question.reference = with_guides(*question.reference,
-                                   {step_.reference.find(guide), step_.reference.find(squares)});
-  question.candidate = with_guides(*question.candidate,
-                                   {step_.candidate.find(guide), step_.candidate.find(squares)});
+  const Outcome* second = step_.find(squares);
+  const bool both = guide.role == Role::state || (second != nullptr && second->fit);
+  const auto guides_in = [&](const Catalog& run) {
+    return std::array{run.find(guide), both ? run.find(squares) : nullptr};
+  };
+  question.reference = with_guides(*question.reference, guides_in(step_.reference));
+  question.candidate = with_guides(*question.candidate, guides_in(step_.candidate));
   question.options.agreement = step_.tolerances.agreement();
+  if (guide.role == Role::gradient)
+    question.options.guide_scale = loss_scale(step_.reference) / loss_scale(step_.candidate);
 
   // An update is a difference of two stored weights, and has their rounding.
   DType stored = DType::f64;
@@ -294,7 +324,6 @@ void ParameterJudge::judge_update(Outcome& outcome) {
   const double inherited = guiding != nullptr && guiding->fit ? relative(guiding->fit->statistics())
                                                               : step_.tolerances.expected_error();
   question.limits = step_.tolerances.update(*question.reference, (rounding / 2) + inherited);
-  outcome.fit = step_.aligner.test(question, outcome.fit->hypothesis);
 }
 
 void ParameterJudge::judge_master(Outcome& outcome) {

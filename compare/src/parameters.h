@@ -18,6 +18,8 @@ class ParameterJudge {
   void judge_norm(Outcome& outcome);
   void judge_state(Outcome& outcome);
   void judge_update(Outcome& outcome);
+  /// Leaves out the elements whose `guide` differs. `whole` is of the update with all of them.
+  void guide_update(Question& question, const TensorId& guide, const Statistics& whole);
   void judge_master(Outcome& outcome);
   [[nodiscard]] std::optional<double> drift_allowed(const Outcome& outcome) const;
   [[nodiscard]] double share_of_movement(const TensorId& id) const;

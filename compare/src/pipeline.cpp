@@ -8,36 +8,70 @@
 namespace ttrace {
 namespace {
 
-/// For each chunk, the first module with weights that it called.
-std::map<int, std::string> first_modules(const TraceFile& file) {
-  std::set<std::string> owners;
+/// The modules with weights that a chunk called.
+struct Route {
+  std::string_view first;
+  std::string_view last;
+  std::set<std::string_view> all;
+
+  /// Replicas may take different branches, and the stages of a pipeline may share a tied module.
+  [[nodiscard]] bool is_like(const Route& other) const {
+    if (first == other.first || last == other.last) return true;
+    const auto shared =
+        std::ranges::count_if(all, [&](std::string_view name) { return other.all.contains(name); });
+    return 2 * shared > std::min(std::ssize(all), std::ssize(other.all));
+  }
+};
+
+/// By chunk.
+std::map<int, Route> routes_of(const TraceFile& file) {
+  std::set<std::string_view> owners;
   for (const Entry& record : file.records()) {
     if (record.id.role == Role::weight && !record.id.module.empty())
       owners.insert(record.id.module);
   }
-  std::map<int, std::string> first;
+  std::map<int, Route> routes;
   for (const Call& call : file.calls()) {
-    std::string& name = first[call.chunk];
-    if (name.empty() && owners.contains(call.module)) name = call.module;
+    Route& route = routes[call.chunk];
+    if (call.recomputed || !owners.contains(call.module)) continue;
+    if (route.all.empty()) route.first = call.module;
+    route.last = call.module;
+    route.all.insert(call.module);
   }
-  return first;
+  return routes;
 }
+
+/// Stands for each stage by the first rank that took its route.
+class Leaders {
+ public:
+  int of(int chunk, Route route, int rank) {
+    const auto [known, added] = by_first_.try_emplace({chunk, route.first}, rank);
+    if (!added) return known->second;
+    for (const auto& [other, leader] : routes_[chunk]) {
+      if (route.is_like(other)) return known->second = leader;
+    }
+    routes_[chunk].emplace_back(std::move(route), rank);
+    return rank;
+  }
+
+ private:
+  std::map<std::pair<int, std::string_view>, int> by_first_;
+  std::map<int, std::vector<std::pair<Route, int>>> routes_;
+};
 
 }  // namespace
 
 Pipeline find_pipeline(std::span<const TraceFile> files) {
   using Order = std::pair<long, int>;
-  std::map<std::pair<int, std::string>, int> first_rank;
+  Leaders leaders;
   std::map<std::pair<int, int>, Order> orders;
   std::map<Order, int> stages;
   for (const TraceFile& file : files) {
     const int rank = file.header().rank;
-    for (const auto& [chunk, module] : first_modules(file)) {
+    for (auto& [chunk, route] : routes_of(file)) {
       const std::string declared = file.header().fact("stage:" + std::to_string(chunk));
-      const Order order =
-          declared.empty()
-              ? Order{chunk, first_rank.try_emplace({chunk, module}, rank).first->second}
-              : Order{std::strtol(declared.c_str(), nullptr, 10), 0};
+      const Order order = declared.empty() ? Order{chunk, leaders.of(chunk, std::move(route), rank)}
+                                           : Order{std::strtol(declared.c_str(), nullptr, 10), 0};
       orders[{rank, chunk}] = order;
       stages[order] = 0;
     }

@@ -84,6 +84,26 @@ std::optional<BrokenPremise> check_overflow(const Step& step) {
   return std::nullopt;
 }
 
+/// NaN matches NaN, so such a run would match whatever led up to it.
+std::optional<BrokenPremise> check_results(const Step& step) {
+  const Outcome* lost = nullptr;
+  for (const Outcome& outcome : step.outcomes) {
+    if (outcome.state == Outcome::State::failed) return std::nullopt;
+    if (outcome.id().role != Role::output || !outcome.fit ||
+        !is_floating(outcome.tensor().dtype()) ||
+        step.reference.call(outcome.tensor().call).parent >= 0) {
+      continue;
+    }
+    if (outcome.fit->statistics().reference_norm > 0) return std::nullopt;
+    if (!is_finite(outcome.tensor())) lost = &outcome;
+  }
+  if (lost == nullptr) return std::nullopt;
+  return BrokenPremise{
+      {fmt::format("the reference's results are not finite in step {}", step.reference.step()),
+       {fmt::format("{} holds nothing but NaN, infinity or zero", to_string(lost->id()))},
+       "make the reference's step compute finite numbers, and record it again"}};
+}
+
 }  // namespace
 
 std::optional<BrokenPremise> check_premises(const Step& step, bool first) {
@@ -91,7 +111,8 @@ std::optional<BrokenPremise> check_premises(const Step& step, bool first) {
   if (auto broken = first ? check_weights(step) : std::nullopt) return broken;
   if (auto problem = check_random_draws(step))
     return BrokenPremise{*problem, Remedy::turn_off_dropout};
-  return check_overflow(step);
+  if (auto broken = check_overflow(step)) return broken;
+  return check_results(step);
 }
 
 std::optional<Finding> check_samples(const Step& step) {

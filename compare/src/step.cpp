@@ -44,9 +44,18 @@ std::string obstacle(const Step& step, const Question& question) {
   return {};
 }
 
+bool measures_nothing(const Outcome& outcome) {
+  const auto has_values = [](const Shard& shard) { return shard.record->bytes() > 0; };
+  return outcome.fit && outcome.fit->statistics().count == 0 &&
+         std::ranges::any_of(outcome.tensor().shards, has_values);
+}
+
 void conclude(Outcome& outcome, bool planning) {
   if (outcome.state == State::excused) {
     if (!planning) outcome.fit.reset();
+  } else if (outcome.state == State::unsure || measures_nothing(outcome)) {
+    if (outcome.reason.empty()) outcome.reason = "none of its elements lines up";
+    outcome.fit.reset();
   } else if (!outcome.fit) {
     outcome.reason =
         fmt::format("no layout makes the candidate's shards of {} into the reference's {}",
@@ -147,7 +156,7 @@ void judge_step(Step& step, const Step* previous, bool diverged) {
     Outcome& outcome = step.outcomes.emplace_back(
         Outcome{.question = {tensor, counterpart(step.reference, step.candidate, *tensor)},
                 .phase = phase_of(*tensor)});
-    step.by_id[tensor->id] = &outcome;
+    step.by_tensor[tensor] = &outcome;
     if (step.rules.ignores(tensor->id)) {
       outcome.state = State::excused;
       outcome.reason = "the rules file leaves it out";
@@ -165,7 +174,8 @@ void judge_step(Step& step, const Step* previous, bool diverged) {
       parameters.judge(outcome);
     }
     conclude(outcome, step.setting.planning);
-    diverged = diverged || outcome.state == State::failed;
+    // What follows a waived finding is still judged.
+    diverged = diverged || (outcome.state == State::failed && !step.rules.has_waivers());
   }
   // The norm comes before the gradients that it clips, and they bound it more tightly.
   for (Outcome& outcome : step.outcomes) {

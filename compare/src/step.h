@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <unordered_map>
 
 #include "tolerances.h"
 
@@ -13,7 +14,7 @@ struct Outcome {
     failed,
     missing,  ///< The candidate has nothing that lines up with it.
     excused,  ///< Not compared, for a reason that allows a match.
-    unsure,   ///< It differs, but perhaps only by the fall of a tie.
+    unsure,   ///< It differs, but perhaps only by the fall of a tie; or cannot be judged.
   };
 
   Question question;
@@ -59,8 +60,8 @@ struct Step {
   Aligner aligner;
   Tolerances tolerances;
 
-  std::deque<Outcome> outcomes;  ///< In execution order.
-  std::map<TensorId, Outcome*> by_id;
+  std::deque<Outcome> outcomes;                           ///< In execution order.
+  std::unordered_map<const Tensor*, Outcome*> by_tensor;  ///< The reference's.
   /// Each parameter's one layout, by its full name.
   std::map<std::string, Hypothesis> layouts;
   std::set<std::string> padded;
@@ -73,8 +74,8 @@ struct Step {
   std::deque<Tensor> guided;
 
   [[nodiscard]] const Outcome* find(const TensorId& id) const {
-    const auto found = by_id.find(id);
-    return found == by_id.end() ? nullptr : found->second;
+    const auto found = by_tensor.find(reference.find(id));
+    return found == by_tensor.end() ? nullptr : found->second;
   }
 
   /// The outcome's fit, with its alignment made anew.

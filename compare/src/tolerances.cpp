@@ -39,11 +39,11 @@ bool casts_to(const Catalog& catalog, DType dtype, bool with_backward) {
          (with_backward && !catalog.fact("backward_cast:" + name).empty());
 }
 
+}  // namespace
+
 bool uses_fp8(const Catalog& catalog) {
   return casts_to(catalog, DType::e4m3, true) || casts_to(catalog, DType::e5m2, true);
 }
-
-}  // namespace
 
 DType coarsest_format(const Catalog& catalog, bool with_backward) {
   DType format = DType::f64;

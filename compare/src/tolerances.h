@@ -8,6 +8,8 @@ namespace ttrace {
 /// The coarsest format of a run's forward pass, or of its whole step, FP8 aside.
 [[nodiscard]] DType coarsest_format(const Catalog& catalog, bool with_backward);
 
+[[nodiscard]] bool uses_fp8(const Catalog& catalog);
+
 using LimitsOf = std::function<Limits(const Statistics&)>;
 
 /// Applies the error model to the tensors of one step.

@@ -12,83 +12,16 @@ using State = Outcome::State;
 /// With this much noise, a doubled tensor might pass.
 constexpr double kNoisy = 0.5;
 
-void gather(const Step& step, Report& report) {
-  const bool waived = report.findings.empty() && !report.waived.empty();
-  for (const Outcome& outcome : step.outcomes) {
-    if (waived && (outcome.state == State::failed || outcome.state == State::missing)) {
-      report.skipped.push_back({outcome.id(), "it differs downstream of a waived finding", true});
-    } else if (outcome.fit) {
-      report.compared.push_back({outcome.id(), outcome.phase, outcome.state == State::matched,
-                                 outcome.fit->statistics(), outcome.fit->limits,
-                                 step.aligner.describe(outcome.question, outcome.fit->hypothesis)});
-    } else {
-      report.skipped.push_back({outcome.id(), outcome.reason, outcome.state == State::excused});
-    }
+/// Only a gradient can show that what the candidate lacks of a parameter is mere padding.
+bool is_cut_short(const Step& step, const Outcome& outcome) {
+  const TensorId& id = outcome.id();
+  if (id.role != Role::weight || !step.padded.contains(parameter_name(id)) ||
+      step.statistics(id, Role::gradient) != nullptr) {
+    return false;
   }
-  const auto has = [&](Role role) {
-    return std::ranges::any_of(step.outcomes,
-                               [&](const Outcome& o) { return o.id().role == role && o.fit; });
-  };
-  if (report.problem || !report.findings.empty()) return;
-  if (!has(Role::gradient))
-    add_note(report, fmt::format("step {} has no gradients, so only its forward pass was checked",
-                                 step.reference.step()));
-  else if (!has(Role::update))
-    add_note(report, fmt::format("step {} made no update, so its optimizer was not checked",
-                                 step.reference.step()));
-}
-
-void note_calibration(const Step& step, Report& report) {
-  const auto& calibration = step.setting.plain;
-  if (!calibration) return;
-  if (step.tolerances.calibrated()) {
-    report.calibration_runs = calibration->runs();
-  } else if (calibration->format() != step.tolerances.format()) {
-    add_note(
-        report,
-        fmt::format("the reference was calibrated for {}, but these runs round to {}: thresholds "
-                    "are a priori",
-                    to_string(calibration->format()), to_string(step.tolerances.format())));
-  } else {
-    add_note(report,
-             "the calibration is of other steps, or of a run without FP8: thresholds are a priori");
-  }
-}
-
-void note_formats(const Step& step, Report& report) {
-  const DType ours = coarsest_format(step.reference, true);
-  const DType theirs = coarsest_format(step.candidate, true);
-  if (epsilon(theirs) > epsilon(ours)) {
-    add_note(
-        report,
-        fmt::format("the candidate rounds to {} and the reference only to {}; that was taken as "
-                    "intended, and widens the thresholds",
-                    to_string(theirs), to_string(ours)));
-  } else if (!step.candidate.fact("coarse_reduction").empty() &&
-             step.reference.fact("coarse_reduction").empty()) {
-    add_note(
-        report,
-        "the candidate's policy sums gradients in a 16-bit format; that was taken as intended");
-  }
-}
-
-void note_patterns(const Catalog& catalog, Report& report) {
-  if (const auto count = catalog.fact("outside_parameters"); !count.empty()) {
-    add_note(report,
-             fmt::format("the optimizer trains {} tensor(s) that are no parameters of the model; "
-                         "those were not compared",
-                         count));
-  }
-  for (const auto& [key, count] : catalog.files().front().header().facts) {
-    const auto unused = [&, &name = key](const TraceFile& file) {
-      return file.header().fact(name) == "0";
-    };
-    if ((key.starts_with("include:") || key.starts_with("exclude:")) &&
-        std::ranges::all_of(catalog.files(), unused)) {
-      add_note(report,
-               fmt::format("the {} pattern '{}' matched nothing", key.substr(0, 7), key.substr(8)));
-    }
-  }
+  const Alignment alignment = step.aligned(outcome).alignment;
+  return element_count(alignment.reference.front().shape) >
+         element_count(alignment.candidate.front().shape);
 }
 
 void measure_strength(Report& report) {
@@ -120,15 +53,23 @@ void measure_strength(Report& report) {
 
 }  // namespace
 
-void add_note(Report& report, std::string text) {
-  if (std::ranges::count(report.notes, text) == 0) report.notes.push_back(std::move(text));
-}
-
-void add_outcomes(const Step& step, bool first, Report& report) {
-  gather(step, report);
-  note_calibration(step, report);
-  if (first) note_patterns(step.candidate, report);
-  if (first) note_formats(step, report);
+void add_outcomes(const Step& step, Report& report) {
+  const std::size_t needed = report.compared.size() + step.outcomes.size();
+  if (needed > report.compared.capacity())
+    report.compared.reserve(needed + (report.compared.size() / 2));
+  for (const Outcome& outcome : step.outcomes) {
+    if (!outcome.fit || outcome.state == State::excused) {
+      report.skipped.push_back({outcome.id(), outcome.reason, outcome.state == State::excused});
+    } else if (outcome.state == State::matched && is_cut_short(step, outcome)) {
+      report.skipped.push_back(
+          {outcome.id(),
+           "the candidate lacks a part of it, which no gradient shows to be padding"});
+    } else {
+      report.compared.push_back({outcome.id(), outcome.phase, outcome.state == State::matched,
+                                 outcome.fit->statistics(), outcome.fit->limits,
+                                 step.aligner.describe(outcome.question, outcome.fit->hypothesis)});
+    }
+  }
 }
 
 void draw_verdict(Report& report, const Rules& rules) {

@@ -129,7 +129,9 @@ a = job.start(
     size=0.0,
 )
 model, replica, replicas = parallelize(a, build(a).to(a.device))
-optimizer = torch.optim.AdamW(model.parameters(), lr=a.lr, foreach=False, fused=a.cuda)
+optimizer = torch.optim.AdamW(
+    model.parameters(), lr=a.lr, foreach=False, fused=a.cuda and a.tp == 1
+)
 losses = []
 for step in range(a.steps):
     rows = documents(a, step)

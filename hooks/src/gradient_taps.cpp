@@ -1,6 +1,7 @@
 #include "ttrace/gradient_taps.h"
 
 #include <ATen/SequenceNumber.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <unordered_set>
 
@@ -38,9 +39,15 @@ void before_node(const at::Tensor& tensor, Function function) {
   tensor.grad_fn()->add_pre_hook(std::make_unique<PreHook<decltype(hook)>>(std::move(hook)));
 }
 
-/// Leaves' accumulators all have the highest number.
+/// Leaves' accumulators all have the highest number. Each thread counts for itself, and a GPU's
+/// backward pass recomputes on another thread than the forward pass ran on.
 bool is_new(const autograd::Node* node, std::uint64_t first_node) {
-  return node != nullptr && node->sequence_nr() >= first_node && node->sequence_nr() != UINT64_MAX;
+  if (node == nullptr || node->sequence_nr() == UINT64_MAX) return false;
+  if (autograd::get_current_graph_task_id() != -1 &&
+      node->thread_id() != at::RecordFunction::currentThreadId()) {
+    return false;
+  }
+  return node->sequence_nr() >= first_node;
 }
 
 }  // namespace

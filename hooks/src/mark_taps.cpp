@@ -1,4 +1,5 @@
 #include <ATen/Context.h>
+#include <ATen/core/function_schema.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -20,10 +21,22 @@ bool drops(const OpObserver::Op& op) {
          a[1].isDouble() && a[1].toDouble() > 0 && !(a[2].isBool() && !a[2].toBool());
 }
 
-bool attends_with_dropout(const OpObserver::Op& op) {
-  const auto& a = op.arguments;
-  return op.name == "aten::scaled_dot_product_attention" && a.size() > 4 && a[4].isDouble() &&
-         a[4].toDouble() > 0;
+/// The rate of a dropout inside a larger op, such as fused attention or a recurrent network.
+double fused_dropout_rate(const OpObserver::Op& op) {
+  const auto is_rate = [](const c10::IValue& value) {
+    return value.isDouble() && value.toDouble() > 0 && value.toDouble() <= 1;
+  };
+  if (op.is_function() || std::ranges::none_of(op.arguments, is_rate)) return 0;
+  const auto schema = op.function->operator_schema();
+  if (!schema || schema->arguments().size() != op.arguments.size()) return 0;
+  double rate = 0;
+  for (std::size_t i = 0; i < op.arguments.size(); ++i) {
+    const std::string& name = schema->arguments()[i].name();
+    const c10::IValue& value = op.arguments[i];
+    if (name == "train" && value.isBool() && !value.toBool()) return 0;
+    if ((name == "dropout_p" || name == "dropout") && is_rate(value)) rate = value.toDouble();
+  }
+  return rate;
 }
 
 bool draws(const OpObserver::Op& op) {
@@ -72,9 +85,11 @@ OpObserver::After MarkTaps::before(const OpObserver::Op& op) {
     note("kink:" + (call ? call->call.module : ""), std::string(op.name));
   }
   const bool chooses = op.name == "aten::topk" || op.name == "aten::argmax";
-  if (!chooses && !drops(op) && !attends_with_dropout(op) && !draws(op)) return {};
   const auto parent = state_.log.current();
   if (!parent) return {};
+  const double fused_rate = fused_dropout_rate(op);
+  if (!chooses && !drops(op) && fused_rate == 0 && !draws(op)) return {};
+  if (fused_rate > 0) note("dropout_rate:" + parent->call.module, c10::str(fused_rate));
   if (chooses) return choice(op, *parent);
   if (!draws(op)) note("dropout", parent->call.module);
   if (drops(op)) return dropout(op.arguments[0].toTensor(), *parent);

@@ -26,7 +26,7 @@ struct OpenOp : at::ObserverContext {
 
 std::unique_ptr<at::ObserverContext> begin_op(const at::RecordFunction& function) {
   const auto* before = active_observer.load();
-  const OpObserver::Op op{function.name(), function.inputs(), open_ops == 0};
+  const OpObserver::Op op{function.name(), function.inputs(), open_ops == 0, &function};
   // A backend's own record of a collective ends on another thread, and autograd's is no op.
   const bool ours = op.is_function() ? op.name.find(':') == std::string_view::npos
                                      : !op.name.starts_with("autograd::");

@@ -165,6 +165,10 @@ Collector::Snapshot Tracer::snapshot(const at::Tensor& tensor) {
   return collector_->snapshot(localize(tensor, options_.unwrap).tensor);
 }
 
+void Tracer::forget(Collector::Snapshot snapshot) {
+  if (collector_) collector_->forget(snapshot);
+}
+
 bool Tracer::changed(Collector::Snapshot before, const at::Tensor& tensor) {
   return collector_ && collector_->changed(before, localize(tensor, options_.unwrap).tensor);
 }

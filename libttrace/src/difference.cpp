@@ -24,7 +24,7 @@ constexpr std::int64_t kShortestFloatRow = 16;
 
 RunTotal add_rows(const Operands& operands, const RowRun& run, Sums* row) {
   if (operands.reference.size() > 1 || operands.candidate.size() > 1 || !operands.guides.empty() ||
-      operands.round_reference || run.row_length < kShortestFloatRow) {
+      operands.round_reference || operands.fill_limit || run.row_length < kShortestFloatRow) {
     return add_rows_in_double(operands, run, row);
   }
   FloatPath floats(operands.reference.front(), operands.candidate.front(), is_direct(operands));

@@ -131,6 +131,16 @@ inline std::int64_t drop_disagreeing(std::span<const GuidePair> guides, std::int
   return static_cast<std::int64_t>(dropped);
 }
 
+inline std::int64_t drop_fills(double limit, std::size_t size, Chunk& rs, Chunk& cs) {
+  std::int64_t dropped = 0;
+  for (std::size_t i = 0; i < size; ++i) {
+    if (!(rs[i] <= limit && cs[i] <= limit)) continue;
+    rs[i] = cs[i] = 0;
+    ++dropped;
+  }
+  return dropped;
+}
+
 /// As `add_row_differences`. The run is widened in chunks, whatever its rows are.
 HWY_NOINLINE inline RunTotal add_rows_in_double(const Operands& operands, const RowRun& run,
                                                 Sums* row) {
@@ -160,6 +170,7 @@ HWY_NOINLINE inline RunTotal add_rows_in_double(const Operands& operands, const 
     if (!operands.guides.empty()) {
       count -= drop_disagreeing(operands.guides, r_index, c_index, size, rs, cs);
     }
+    if (operands.fill_limit) count -= drop_fills(*operands.fill_limit, size, rs, cs);
     for (std::size_t i = 0; i < size;) {
       const std::size_t length = std::min(row_rest, size - i);
       Sums sums = sum_doubles(&rs[i], &cs[i], length);

@@ -123,12 +123,6 @@ void bind_tracer(py::module_& m) {
   py::class_<Tracer::Frame>(m, "Frame")
       .def_property_readonly("module", [](const Tracer::Frame& frame) { return frame.site.name; });
 
-  m.def("held_bytes", [](const py::capsule& capsule) {
-    const auto* step = static_cast<HeldStep*>(PyCapsule_GetPointer(capsule.ptr(), kHeldStepName));
-    if (step == nullptr) throw py::error_already_set();
-    return held_bytes(*step);
-  });
-
   py::class_<Tracer>(m, "Tracer")
       .def(py::init([](std::optional<std::filesystem::path> folder, Run run, int step, int rank,
                        PyUnwrap unwrap, Locate locate, std::int64_t max_held_bytes) {
@@ -148,6 +142,7 @@ void bind_tracer(py::module_& m) {
       .def("tap", &Tracer::tap, NoGil())
       .def("add", &Tracer::add, NoGil())
       .def("snapshot", &Tracer::snapshot, NoGil())
+      .def("forget", &Tracer::forget, NoGil())
       .def("changed", &Tracer::changed, NoGil())
       .def("abandon", &Tracer::abandon, NoGil())
       .def("add_update", &Tracer::add_update, NoGil())

@@ -7,6 +7,7 @@
 
 #include "live_run.h"
 #include "translate.h"
+#include "ttrace/agree.h"
 #include "ttrace/compare.h"
 #include "ttrace/reader.h"
 #include "ttrace/render.h"
@@ -85,8 +86,7 @@ void bind_live(py::module_& m) {
              return problem ? std::optional(incomparable(*problem)) : std::nullopt;
            })
       .def("add", [](LiveRun& run, const py::object& step, const py::object& team) {
-        LoneRank alone;
-        Team& ranks = team.is_none() ? alone : inside<Team>(team, "ttrace.Team");
+        Team& ranks = team.is_none() ? no_team() : inside<Team>(team, "ttrace.Team");
         auto& held = inside<HeldStep>(step, "ttrace.HeldStep");
         return render([&] { return run.add(std::move(held), ranks); });
       });

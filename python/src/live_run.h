@@ -8,16 +8,6 @@
 
 namespace ttrace {
 
-/// The team of a job without torch.distributed.
-class LoneRank final : public Team {
- public:
-  [[nodiscard]] int rank() const override { return 0; }
-  [[nodiscard]] int size() const override { return 1; }
-  void add(std::span<double> /*values*/) override {}
-  void keep_largest(std::span<std::int64_t> /*values*/) override {}
-  void broadcast(std::span<std::byte> /*bytes*/, int /*root*/) override {}
-};
-
 /// A live check whose report is at every moment the one that a job which ended there deserves.
 class LiveRun {
  public:

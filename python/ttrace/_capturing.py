@@ -64,13 +64,33 @@ class Capturing:
         """Keeps what the enclosed code raises as `failure`."""
         try:
             yield
-        except TraceError as failure:
-            self.failure = self.failure or failure
         except Exception as cause:
-            if self.failure is None:
-                summary = f"cannot trace step {self._step}"
-                self.failure = error(summary, describe(cause), advice="see the error above it")
-                self.failure.__cause__ = cause
+            self._keep(cause)
+
+    def _keep(self, cause: Exception) -> None:
+        if self.failure is None and isinstance(cause, TraceError):
+            self.failure = cause
+        elif self.failure is None:
+            summary = f"cannot trace step {self._step}"
+            self.failure = error(summary, describe(cause), advice="see the error above it")
+            self.failure.__cause__ = cause
+
+    def _shield(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        """Nothing that goes wrong in a hook may end the job's step."""
+
+        def shielded(*arguments: Any) -> Any:
+            try:
+                if _pytorch.is_capturing_graph():  # A copy to the host would break the capture.
+                    raise error(
+                        "cannot trace a step that captures a CUDA graph, because its replay skips "
+                        "hooks",
+                        advice="turn CUDA graphs off for the check",
+                    )
+                return hook(*arguments)
+            except Exception as cause:
+                return self._keep(cause)
+
+        return shielded
 
     def begin(
         self,
@@ -108,19 +128,19 @@ class Capturing:
     ) -> None:
         tracer, undo = self._tracer, self._hooks
         modules = ModuleHooks(tracer, model, selection)
-        optimizers = OptimizerHooks(tracer, weights, modules.record_unused_weights)
+        optimizers = OptimizerHooks(tracer, model, weights, modules.record_unused_weights)
         if any(map(_pytorch.is_compiled, [*model.wrappers, *(p.module for p in model.parts)])):
             notice("torch.compile skips hooks, so the traced steps run eagerly")
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-        modules.attach(undo)
-        optimizers.attach(optimizer, undo)
+        modules.attach(self._shield, undo)
+        optimizers.attach(optimizer, self._shield, undo)
         tracer.observe(True)
         undo.callback(tracer.observe, False)
 
         def finish() -> Any:
             modules.record_unused_weights()
             optimizers.record_unstepped()
-            facts = _facts(self._run, model, optimizer, selection) | modules.facts
+            facts = _facts(self._run, model, selection) | modules.facts
             axes = _megatron.axes() or _pytorch.axes(model.wrappers)
             place = (self._step, *_pytorch.world())
             return tracer.commit(self._run, *place, axes, facts | optimizers.facts)
@@ -166,7 +186,7 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _facts(run: Any, model: Model, optimizer: Any, selection: Selection) -> dict[str, str]:
+def _facts(run: Any, model: Model, selection: Selection) -> dict[str, str]:
     names = [part.name for part in model.parts] + [weight.name for weight in model.parameters]
     return {
         "command": run.command,
@@ -179,7 +199,6 @@ def _facts(run: Any, model: Model, optimizer: Any, selection: Selection) -> dict
         **selection.facts(names),
         **{f"alias:{name}": first for name, first in model.aliases.items()},
         **_megatron.facts(model),
-        **_outsiders(model, optimizer),
         **_pytorch.facts(part.module for part in model.parts),
     }
 
@@ -206,12 +225,3 @@ def _refuse_what_cannot_be_traced(model: Model, optimizer: Any) -> None:
             "cannot trace FullyShardedDataParallel (FSDP1), which flattens its parameters",
             advice="use torch.distributed.fsdp.fully_shard (FSDP2)",
         )
-
-
-def _outsiders(model: Model, optimizer: Any) -> dict[str, str]:
-    """How many tensors a torch optimizer trains that are no parameters of the model."""
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        return {}
-    held = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-    count = len(held - {id(weight.tensor) for weight in model.parameters})
-    return {"outside_parameters": str(count)} if count else {}

@@ -13,7 +13,7 @@ from ttrace import _megatron, _pytorch, _tap, _tree
 from ttrace._errors import error
 from ttrace._model import Model, Part, Weight
 from ttrace._native import capture
-from ttrace._patch import patched
+from ttrace._patch import Shield, patched
 from ttrace._selection import Selection
 
 
@@ -71,7 +71,7 @@ class ModuleHooks:
             if selection.has(weight.name)
         }
 
-    def attach(self, undo: contextlib.ExitStack) -> None:
+    def attach(self, shield: Shield, undo: contextlib.ExitStack) -> None:
         """Hooks every module, outside its other hooks: a call is seen as its caller sees it."""
         undo.enter_context(patched(_tap, "receiver", _pytorch.uncompiled(self._tap)))
         held: dict[int, list[Weight]] = {}
@@ -79,8 +79,10 @@ class ModuleHooks:
             for module, _ in weight.holders:
                 held.setdefault(id(module), []).append(weight)
         # Few objects for each module: a large model's would set off full garbage collections.
-        enter, use = _pytorch.uncompiled(self._enter), _pytorch.uncompiled(self._use)
-        leave = _Bound(_pytorch.uncompiled(self._leave))
+        enter, use, leave = (
+            _pytorch.uncompiled(shield(hook)) for hook in (self._enter, self._use, self._leave)
+        )
+        leave = _Bound(leave)
         handles: list[RemovableHandle] = []
         undo.callback(_remove, handles)
         undo.callback(self._frames.clear)  # An interrupted call's frame holds on to the graph.

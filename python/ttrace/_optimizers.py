@@ -10,9 +10,9 @@ from torch.nn.utils import clip_grad
 from torch.optim import optimizer as optimizers
 
 from ttrace import _megatron, _pytorch
-from ttrace._model import Weight
+from ttrace._model import Model, Weight
 from ttrace._native import capture
-from ttrace._patch import patched
+from ttrace._patch import Shield, patched
 
 
 @dataclasses.dataclass
@@ -38,13 +38,22 @@ def _laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu().to_dense() if tensor.is_sparse and not parameter.is_sparse else tensor
 
 
-class OptimizerHooks:
-    """Lives for one block. `facts` gathers the loss scale."""
+def _held_by(optimizer: Any) -> set[int]:
+    groups = getattr(optimizer, "param_groups", [])
+    return {id(tensor) for group in groups for tensor in group["params"]}
 
-    def __init__(self, tracer: Any, weights: list[Weight], on_step: Callable[[], None]) -> None:
+
+class OptimizerHooks:
+    """Lives for one block. `facts` gathers the loss scales, and what is trained outside the model."""
+
+    def __init__(
+        self, tracer: Any, model: Model, weights: list[Weight], on_step: Callable[[], None]
+    ) -> None:
         self.facts: dict[str, str] = {}
         self._tracer = tracer
         self._waiting = {id(weight): weight for weight in weights}
+        self._inside = {id(weight.tensor) for weight in model.parameters}
+        self._outside: set[int] = set()
         self._on_step = on_step
         self._running: Any = None
         self._stepped: list[_Stepped] = []
@@ -52,31 +61,47 @@ class OptimizerHooks:
         self._norms = 0
         self._starts: dict[int, Any] = {}
 
-    def attach(self, optimizer: Any, undo: contextlib.ExitStack) -> None:
+    def attach(self, optimizer: Any, shield: Shield, undo: contextlib.ExitStack) -> None:
         """Watches every torch optimizer, and the given one whatever its kind."""
-        undo.enter_context(optimizers.register_optimizer_step_pre_hook(self._before))
-        undo.enter_context(optimizers.register_optimizer_step_post_hook(self._after))
+        undo.enter_context(optimizers.register_optimizer_step_pre_hook(shield(self._before)))
+        undo.enter_context(optimizers.register_optimizer_step_post_hook(shield(self._after)))
         if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-            undo.enter_context(patched(optimizer, "step", self._around(optimizer)))
-        if optimizer is None or isinstance(optimizer, torch.optim.Optimizer):
-            # The script may update by hand what no optimizer holds, as from a flat shard.
-            groups = optimizer.param_groups if optimizer else []
-            held = {id(tensor) for group in groups for tensor in group["params"]}
+            undo.enter_context(patched(optimizer, "step", self._around(optimizer, shield)))
+        else:
+            # The script may update by hand what no optimizer steps, as from a flat shard or by a
+            # broadcast. One that has stepped before is trusted to do so again.
+            held = _held_by(optimizer) if optimizer is not None and optimizer.state else set()
             self._starts = {
                 key: self._tracer.snapshot(weight.tensor)
                 for key, weight in self._waiting.items()
                 if weight.tensor.requires_grad and id(weight.tensor) not in held
             }
-        # clip_grad_norm_ looks this name up when it runs, however the script imported it.
+        self._watch_clipping(shield(self._record_norm), undo)
+        self._watch_scaling(shield(self._record_scale), undo)
+
+    def _watch_clipping(self, record: Callable[..., None], undo: contextlib.ExitStack) -> None:
         clip = clip_grad._clip_grads_with_norm_
 
-        def watched_clip(parameters: Any, max_norm: float, norm: Any, *args: Any) -> None:
+        def watched(
+            parameters: Any, max_norm: float, total_norm: Any, *more: Any, **named: Any
+        ) -> None:
             # The clip would do this itself, so a traced rank makes the collectives of any other.
-            norm = _pytorch.replicated(norm)
-            self._record_norm(norm.to_local() if _pytorch.is_dtensor(norm) else norm)
-            clip(parameters, max_norm, norm, *args)
+            norm = _pytorch.replicated(total_norm)
+            record(norm.to_local() if _pytorch.is_dtensor(norm) else norm)
+            clip(parameters, max_norm, norm, *more, **named)
 
-        undo.enter_context(patched(clip_grad, "_clip_grads_with_norm_", watched_clip))
+        # clip_grad_norm_ looks the first name up when it runs, however the script imported it.
+        undo.enter_context(patched(clip_grad, "_clip_grads_with_norm_", watched))
+        undo.enter_context(patched(torch.nn.utils, "clip_grads_with_norm_", watched))
+
+    def _watch_scaling(self, record: Callable[..., None], undo: contextlib.ExitStack) -> None:
+        scale = torch.amp.GradScaler.scale
+
+        def watched(scaler: Any, outputs: Any) -> Any:
+            record(scaler)
+            return scale(scaler, outputs)
+
+        undo.enter_context(patched(torch.amp.GradScaler, "scale", watched))
 
     def record_unstepped(self) -> None:
         """Records the parameters that no optimizer has taken, as the block leaves them."""
@@ -86,23 +111,25 @@ class OptimizerHooks:
             if stepped.before is not None and self._tracer.changed(stepped.before, stepped.master):
                 self._record_step(stepped)
 
-    def _around(self, optimizer: Any) -> Callable[..., Any]:
+    def _around(self, optimizer: Any, shield: Shield) -> Callable[..., Any]:
         step = optimizer.step
 
         def watched_step(*args: Any, **kwargs: Any) -> Any:
-            self._before(optimizer, (None, *args), kwargs)
+            shield(self._before)(optimizer, (None, *args), kwargs)
             result = step(*args, **kwargs)
             if _megatron.is_optimizer(optimizer) and result[1]:
-                self._record_norm(torch.as_tensor(result[1], dtype=torch.float32))
-            self._after(optimizer, args, kwargs)
+                shield(self._record_norm)(torch.as_tensor(result[1], dtype=torch.float32))
+            shield(self._after)(optimizer, args, kwargs)
             return result
 
         return watched_step
 
     def _owned_by(self, optimizer: Any) -> Iterator[_Stepped]:
         """Takes the optimizer's parameters off the waiting list."""
-        groups = getattr(optimizer, "param_groups", [])
-        known = {id(tensor) for group in groups for tensor in group["params"]}
+        known = _held_by(optimizer)
+        if isinstance(optimizer, torch.optim.Optimizer) and (outside := known - self._inside):
+            self._outside |= outside
+            self.facts["outside_parameters"] = str(len(self._outside))
         # ZeroRedundancyOptimizer keeps its state in an optimizer inside it.
         states = getattr(getattr(optimizer, "optim", optimizer), "state", {})
         is_megatrons = _megatron.is_optimizer(optimizer)
@@ -132,6 +159,8 @@ class OptimizerHooks:
         for stepped in self._stepped:
             if not self._gradients_come_late:
                 self._record_gradient(stepped)
+            if (start := self._starts.pop(id(stepped.weight), None)) is not None:
+                self._tracer.forget(start)
             if stepped.weight.tensor.requires_grad:
                 stepped.before = self._tracer.snapshot(stepped.master)
 
@@ -165,6 +194,10 @@ class OptimizerHooks:
             gradient = _laid_out_as(parameter, gradient)
             values = gradient.view(-1)[slice(*stepped.flat)] if stepped.flat else gradient
             self._tracer.add(stepped.record("gradient"), values)
+
+    def _record_scale(self, scaler: Any) -> None:
+        if scaler.is_enabled():
+            self.facts["backward_scale"] = repr(float(scaler.get_scale()))
 
     def _record_norm(self, norm: torch.Tensor) -> None:
         self._tracer.add(capture.Record("", "grad_norm", "", call=self._norms), norm.reshape(()))

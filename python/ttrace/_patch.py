@@ -1,10 +1,13 @@
 """Replaces an attribute for a while."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _ABSENT = object()
+
+# Wraps a hook, so that what it raises is kept from the job.
+Shield = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 @contextlib.contextmanager

@@ -88,7 +88,7 @@ def unwrap(tensor: Any) -> tuple[torch.Tensor, str, torch.Tensor | None]:
 def user_line() -> str:
     """The innermost line on this thread's stack that is not torch's or ours. A file inside the
     working folder is given relative to it."""
-    frame: FrameType | None = sys._getframe(1)
+    frame = sys._getframe().f_back  # A GPU's backward pass may have no Python below it.
     while frame is not None and frame.f_code.co_name != "_engine_run_backward":
         if not _only_forwards(frame):
             file = frame.f_code.co_filename
@@ -159,6 +159,11 @@ def is_compiled(module: nn.Module) -> bool:
         or getattr(module, "_compiled_call_impl", None) is not None
         or hasattr(module.forward, "_torchdynamo_orig_callable")
     )
+
+
+def is_capturing_graph() -> bool:
+    """Whether this thread's stream is being recorded into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:

@@ -98,14 +98,18 @@ std::vector<std::string> coverage_lines(const Report& report) {
                         counted(std::ssize(report.compared) - matching, "differs", "differ"))};
   }
   std::vector<std::string> lines;
-  if (report.strength.scale != 0) lines = strength_lines(report.strength);
+  if (report.strength.scale != 0) {
+    lines = strength_lines(report.strength);
+  } else if (!report.strength.noisy.empty()) {
+    lines.emplace_back("Every activation and gradient is too noisy to judge.");
+  }
   lines.push_back(
       report.calibration_runs > 0
           ? fmt::format("Thresholds are calibrated on {}.",
                         counted(report.calibration_runs, "jittered run", "jittered runs"))
           : "Thresholds are a priori; `ttrace record --calibrate` on the reference tightens them.");
   if (report.audited_masks > 0) {
-    lines.push_back(fmt::format("That is with dropout off. With it on, {} consistent across ranks.",
+    lines.push_back(fmt::format("With dropout on, {} consistent across ranks.",
                                 counted(report.audited_masks, "mask is", "masks are")));
   }
   if (!report.skipped.empty()) {

@@ -84,3 +84,33 @@ def test_a_coarser_format_than_the_references_is_noted(lab):
     result = lab.versus(TENSOR_PARALLEL, "", 2, "--bf16", calibrate=False)
     result.matches()
     assert "the candidate rounds to bfloat16" in result.text
+
+
+FUSED_DROPOUT = """
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            rates = [float(rate) for rate in sys.argv[1:]]
+            self.attention = nn.MultiheadAttention(16, 2, rates[0])
+            self.memory = nn.LSTM(16, 16, 2, dropout=rates[1])
+
+        def forward(self, x):
+            return self.memory(self.attention(x, x, x, need_weights=False)[0])[0]
+
+    model, x = Model(), torch.randn(8, 4, 16)
+    torch.manual_seed(os.getpid())
+    with ttrace.trace(model):
+        model(x).square().mean().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("rates", "module"), [("0.1 0.1", None), ("0.9 0.1", "attention"), ("0.1 0", "memory")]
+)
+def test_dropout_inside_one_op_must_have_the_references_rate(lab, script, rates, module):
+    commands = (lab.command(script(FUSED_DROPOUT), 1, flags) for flags in ("0.1 0.1", rates))
+    result = lab.check(*commands, "--no-calibrate", "--no-narrow", "--steps", "0:1")
+    if module is None:
+        result.matches()
+    else:
+        result.blames(module, "forward")

@@ -33,7 +33,7 @@ for step in range(2):
     pending.wait()
     assert ones[-1] == dist.get_world_size()
 
-if check:
+if check is not None:
     found = [(finding.module, finding.phase) for finding in check.report.findings]
     os.write(1, f"\nresult: {check.report.verdict} {found}\n".encode())
 dist.barrier()

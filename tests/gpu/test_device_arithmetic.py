@@ -100,3 +100,38 @@ def test_calibration_leaves_the_model_and_the_devices_generator_as_they_were(tmp
         with ttrace.trace(model, optimizer, path=tmp_path / "b"):
             step(number)
     assert ttrace.assert_match(tmp_path / "a", tmp_path / "b").calibration_runs == 4
+
+
+def test_capturing_a_cuda_graph_is_refused_and_the_graph_is_whole(tmp_path):
+    model, x = MODELS["linear"]().cuda(), torch.randn(8, 64, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        expected = model(x)
+        with (
+            pytest.raises(ttrace.TraceError, match="CUDA graph"),
+            ttrace.trace(model, path=tmp_path),
+            torch.cuda.graph(graph),
+        ):
+            y = model(x)
+    graph.replay()
+    torch.testing.assert_close(y, expected)
+
+
+def test_recomputing_on_the_devices_thread_records_what_the_cpu_does(tmp_path):
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = nn.Linear(64, 64)
+            self.rest = nn.Sequential(nn.Identity(), *MODELS["linear"]())
+
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self.rest, self.first(x), use_reentrant=False)
+
+    for device in ("cpu", "cuda"):
+        torch.manual_seed(0)
+        model = Checkpointed().to(device)
+        with ttrace.trace(model, path=tmp_path / device):
+            model(torch.randn(16, 64).to(device)).square().mean().backward()
+    report = ttrace.assert_match(tmp_path / "cpu", tmp_path / "cuda")
+    assert report.coverage.skipped == ()
+    assert not any("only the candidate" in note for note in report.notes)

@@ -62,7 +62,7 @@ def test_check_calibrates_and_deals_with_dropout_and_routing(gpu_lab, script, mo
     assert result.report["calibration_runs"] == 4
 
 
-@pytest.mark.parametrize("number", [1, 2, 8])
+@pytest.mark.parametrize("number", [1, 2, 12, 31])
 def test_a_bug_of_the_zoo_is_one_finding_with_its_place_cause_and_line(gpu_lab, number):
     bug = ZOO[number]
     result = gpu_lab.check(

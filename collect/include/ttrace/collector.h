@@ -61,6 +61,7 @@ class Collector {
   void add(Record record, const Local& local, const at::Tensor& substitute = {});
 
   [[nodiscard]] Snapshot snapshot(const at::Tensor& tensor);
+  void forget(Snapshot snapshot) { std::ignore = copy_of(snapshot, true); }
   /// Whether any bit of the tensor differs from the snapshot's.
   [[nodiscard]] bool changed(Snapshot before, const at::Tensor& tensor);
   /// Adds what the tensor has gained since the snapshot, in at least FP32, and frees the snapshot.

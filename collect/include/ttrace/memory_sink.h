@@ -24,7 +24,4 @@ class MemorySink final : public Sink {
   std::shared_ptr<std::byte> latest_;
 };
 
-/// The memory that a step's values take.
-[[nodiscard]] std::int64_t held_bytes(const HeldStep& step);
-
 }  // namespace ttrace

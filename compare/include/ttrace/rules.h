@@ -23,6 +23,7 @@ class Rules {
   [[nodiscard]] std::vector<Rename> renames() const;
   [[nodiscard]] std::optional<Split> layout(const TensorId& id) const;
   [[nodiscard]] bool ignores(const TensorId& id) const;
+  [[nodiscard]] bool has_waivers() const { return !waivers_.empty(); }
   /// The user's reason, if the finding is waived.
   [[nodiscard]] std::optional<std::string> waiver(const Finding& finding) const;
 

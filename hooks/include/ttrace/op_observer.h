@@ -16,6 +16,7 @@ class OpObserver {
     std::string_view name;  ///< Such as "aten::mm", or a custom function's class.
     c10::ArrayRef<const c10::IValue> arguments;
     bool outermost = false;  ///< No other op is under way on this thread.
+    const at::RecordFunction* function = nullptr;
 
     [[nodiscard]] bool is_function() const { return name.find("::") == std::string_view::npos; }
   };

@@ -64,6 +64,7 @@ class Tracer {
   void add(Record record, const at::Tensor& tensor);
   /// Keeps a copy of a parameter, for `add_update` after the optimizer's step.
   [[nodiscard]] Collector::Snapshot snapshot(const at::Tensor& tensor);
+  void forget(Collector::Snapshot snapshot);
   [[nodiscard]] bool changed(Collector::Snapshot before, const at::Tensor& tensor);
   void add_update(Record record, Collector::Snapshot before, const at::Tensor& after);
 

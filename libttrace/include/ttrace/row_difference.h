@@ -29,6 +29,8 @@ struct Operands {
   std::span<const Addend> candidate;
   std::span<const GuidePair> guides;
   std::optional<DType> round_reference;  ///< The reference's sum is first rounded to this format.
+  /// An element takes no part if both sides are at most this.
+  std::optional<double> fill_limit;
 };
 
 /// Elements that lie side by side in both operands, and how they fall into rows.
@@ -42,7 +44,7 @@ struct RowRun {
 
 struct RunTotal {
   Sums sums;
-  std::int64_t count = 0;  ///< The elements that no guide left out.
+  std::int64_t count = 0;  ///< The elements that took part.
 };
 
 /// Adds the sums of the run's k-th row to `rows[k]`, which must exist.
