@@ -122,6 +122,16 @@ def measure_step(workspace: Workspace) -> None:
     )
 
 
+def measure_step_on_gpu(workspace: Workspace) -> None:
+    tables.section("Capture from a GPU", "One step of GPT-2 with AdamW, in FP32 on 1,024 tokens.")
+    with trainer(workspace, "gpt2-on-gpu") as step:
+        jobs = {name: functools.partial(step, name) for name in ("untraced", "ttrace", "script")}
+        steps = timing.alternate(jobs, workspace.repeats)
+    _print_steps(steps)
+    share = _added(steps, "ttrace") / _added(steps, "script")
+    tables.targets([tables.at_most("Time added, over the script's", share, 0.5)])
+
+
 def measure_small_tensors(workspace: Workspace) -> None:
     tables.section("Small tensors", "One step of a deep stack of 16-wide linear layers with AdamW.")
     with trainer(workspace, "stack") as step:

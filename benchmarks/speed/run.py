@@ -24,6 +24,7 @@ PARTS = {
     "capture": capture_cost.measure_step,
     "small": capture_cost.measure_small_tensors,
 }
+ON_REQUEST = {"gpu": capture_cost.measure_step_on_gpu}
 
 
 def describe_machine(peers: Path | None) -> str:
@@ -41,7 +42,9 @@ def describe_machine(peers: Path | None) -> str:
 def main() -> None:
     build = HERE.parents[1] / "build"
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
+    parser.add_argument(
+        "--only", nargs="+", choices=PARTS | ON_REQUEST, default=PARTS, help="the parts to run"
+    )
     parser.add_argument("--quick", action="store_true", help="toy sizes, whose times mean nothing")
     parser.add_argument("--repeats", type=int, help="the default is 3, or 1 with --quick")
     parser.add_argument("--dir", type=Path, default=build, help="where to make a scratch folder")
@@ -61,7 +64,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="bench-", dir=options.dir.resolve()) as folder:
         workspace = Workspace(Path(folder), options.build.resolve(), peers, options.quick, repeats)
         for part in options.only:
-            PARTS[part](workspace)
+            (PARTS | ON_REQUEST)[part](workspace)
     print(f"\nThe run took {time.perf_counter() - start:.0f} s.")
 
 

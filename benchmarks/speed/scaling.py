@@ -8,11 +8,12 @@ import timing
 from workspace import Pair, Workspace
 
 # What grows, from which pair to which.
-GROWTHS = {
-    "bytes": ("fewer bytes", "large"),
-    "tensors": ("fewer tensors", "wide"),
-    "ranks": ("fewer ranks", "wide"),
-}
+GROWTHS = [
+    ("bytes", "fewer bytes", "large"),
+    ("tensors", "fewer tensors", "wide"),
+    ("tensors", "shallow", "deep"),
+    ("ranks", "fewer ranks", "wide"),
+]
 
 
 @dataclasses.dataclass
@@ -36,7 +37,7 @@ def _extent(workspace: Workspace, pair: Pair) -> tuple[Extent, timing.Finished]:
 
 def measure(workspace: Workspace) -> None:
     tables.section("Memory and scaling", "`ttrace compare` on generated pairs of one step.")
-    pairs = {name: workspace.pair(name) for names in GROWTHS.values() for name in names}
+    pairs = {name: workspace.pair(name) for _, *names in GROWTHS for name in names}
     extents, watched = {}, {}
     for name, pair in pairs.items():
         extents[name], watched[name] = _extent(workspace, pair)
@@ -59,9 +60,9 @@ def measure(workspace: Workspace) -> None:
     )
     peak = max(done.anonymous for done in watched.values())
     rows = [tables.under("Peak of its own, anonymous memory", peak / 1e6, 512, " MB")]
-    for what, (small, large) in GROWTHS.items():
+    for what, small, large in GROWTHS:
         growth = getattr(extents[large], what) / getattr(extents[small], what)
         slowdown = timing.median(runs[large]) / timing.median(runs[small])
-        name = f"Time for 10 times the {what} ({slowdown:.2f} for {growth:.2f} times)"
+        name = f"Time for 10 times the {what} ({large}: {slowdown:.2f} for {growth:.2f} times)"
         rows.append(tables.at_most(name, slowdown * 10 / growth, 12))
     tables.targets(rows)

@@ -1,9 +1,10 @@
 """Takes one training step for each line `[METHOD, FOLDER]` on its input, and answers with the cost.
 
-trainer.py gpt2|stack full|quick
+trainer.py gpt2|gpt2-on-gpu|stack full|quick
 """
 
 import contextlib
+import functools
 import gc
 import json
 import os
@@ -19,21 +20,22 @@ from torch import nn
 
 import ttrace
 
-TOKENS = 256
 STACK_LAYERS = 200
 
 Loss = Callable[[], torch.Tensor]
 
 
-def gpt2(quick: bool) -> tuple[nn.Module, Loss]:
+def gpt2(
+    quick: bool, device: str = "cpu", shape: tuple[int, int] = (1, 256)
+) -> tuple[nn.Module, Loss]:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     toy = {"n_layer": 2, "n_embd": 48, "vocab_size": 512} if quick else {}
     config = GPT2Config(attn_pdrop=0, embd_pdrop=0, resid_pdrop=0, use_cache=False, **toy)
-    model = GPT2LMHeadModel(config)
+    model = GPT2LMHeadModel(config).to(device)
 
     def loss() -> torch.Tensor:
-        tokens = torch.randint(config.vocab_size, (1, TOKENS))
+        tokens = torch.randint(config.vocab_size, shape, device=device)
         return model(input_ids=tokens, labels=tokens).loss
 
     return model, loss
@@ -85,7 +87,9 @@ def main() -> None:
     os.dup2(2, 1)
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    model, loss = {"gpt2": gpt2, "stack": stack}[sys.argv[1]](sys.argv[2] == "quick")
+    on_gpu = functools.partial(gpt2, device="cuda", shape=(1, 1024))
+    build = {"gpt2": gpt2, "gpt2-on-gpu": on_gpu, "stack": stack}[sys.argv[1]]
+    model, loss = build(sys.argv[2] == "quick")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     methods = {
         "untraced": lambda _: contextlib.nullcontext(),
@@ -102,6 +106,8 @@ def main() -> None:
         with methods[method](Path(folder)):
             loss().backward()
             optimizer.step()
+        if build is on_gpu:
+            torch.cuda.synchronize()
         cost = {
             "seconds": time.perf_counter() - start,
             "cpu_seconds": time.process_time() - cpu_start,

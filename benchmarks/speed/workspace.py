@@ -13,6 +13,7 @@ CORES = len(os.sched_getaffinity(0))
 
 _MANY = "tp=8 pp=2 hidden=16 vocabulary=256 sequence=16"
 _FEW = "tp=2 pp=2 hidden=16 vocabulary=256 sequence=16"
+_THIN = "tp=2 hidden=16 vocabulary=16 sequence=16"
 # The arguments of `ttrace_generate` at full size, and for --quick.
 SIZES = {
     "large": (
@@ -26,6 +27,8 @@ SIZES = {
     "wide": (f"{_MANY} dp=64 layers=20", f"{_FEW} dp=10 layers=4"),
     "fewer tensors": (f"{_MANY} dp=64 layers=2", f"{_FEW} dp=10 layers=2"),
     "fewer ranks": (f"{_MANY} dp=6 layers=20", f"{_FEW} dp=1 layers=4"),
+    "deep": (f"{_THIN} layers=2000", f"{_THIN} layers=20"),
+    "shallow": (f"{_THIN} layers=200", f"{_THIN} layers=2"),
     "faulty": (
         "tp=2 dp=2 pp=2 layers=4 hidden=128 sequence=128 steps=2 fault",
         "tp=2 dp=2 layers=1 steps=2 fault",

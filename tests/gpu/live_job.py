@@ -1,7 +1,8 @@
-"""One data-parallel MLP on any device: live_job.py {path|against} FOLDER [--bug] [--cuda]"""
+"""One data-parallel MLP on any device: live_job.py {path|against} FOLDER [--bug|--stray] [--cuda]"""
 
 import os
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -19,15 +20,29 @@ layers = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 8)).to(device
 model = nn.parallel.DistributedDataParallel(layers)
 optimizer = torch.optim.Adam(model.parameters())
 
+timeout = 5 if "--stray" in flags else 300
+
+
+def report_and_leave(_kind, error, _frames):
+    os.write(1, f"\nerror: {error}\n".encode())
+    os._exit(0)
+
+
+if "--stray" in flags:
+    sys.excepthook = report_and_leave
+
 for step in range(2):
     batch = torch.randn(16, 64, generator=torch.Generator().manual_seed(step))
-    with ttrace.trace(model, optimizer, **{argument: folder}) as check:
+    with ttrace.trace(model, optimizer, timeout=timeout, **{argument: folder}) as check:
         optimizer.zero_grad()
         rows = batch.chunk(dist.get_world_size())[dist.get_rank()]
         model(rows.to(device)).square().mean().backward()
         if "--bug" in flags:
             layers[2].weight.grad *= 2
         optimizer.step()
+        if "--stray" in flags and step == 1 and dist.get_rank() == 1:
+            time.sleep(3 * timeout)
+            os._exit(0)
         # One of the job's own collectives is still under way as the block ends.
         pending = dist.all_reduce(ones := torch.ones(1 << 20, device=device), async_op=True)
     pending.wait()

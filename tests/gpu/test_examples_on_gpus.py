@@ -98,3 +98,11 @@ def test_a_traced_run_is_bit_for_bit_an_untraced_one(gpu_lab, tmp_path):
         ours, theirs = (sum(torch.load(tmp_path / f"{n}.{rank}"), ()) for n in ("traced", "plain"))
         assert len(ours) == len(theirs) > 20
         assert all(map(torch.equal, ours, theirs))
+
+
+def test_round_off_at_a_real_width_and_length_is_no_finding_and_a_small_fault_is(gpu_lab):
+    sizes = "--hidden 1024 --seq 1024 --vocab 16384 --layers 8 --global-batch 2 --micro-batch 1"
+    model = f"{LLAMA} {sizes} --fused-attention --megatron-init --steps 1"
+    gpu_lab.versus(MEGATRON, model, 2, "--tp 2 --sp", calibrate=False).matches()
+    faulty = gpu_lab.versus(MEGATRON, model, 2, "--tp 2 --bug scaled-output --size 0.02", False)
+    faulty.blames("decoder.layers.1.mlp.linear_fc2", "forward", "scale")

@@ -19,3 +19,10 @@ def test_every_rank_gets_the_verdict(request, tmp_path, where, ranks):
     assert run(ranks, f"against {tmp_path}").count("result: match []") == ranks
     blame = "result: diverged [('2', 'gradients')]"
     assert run(ranks, f"against {tmp_path} --bug").count(blame) == ranks
+
+
+@pytest.mark.gpu
+def test_a_collective_that_another_rank_never_joins_does_not_hang_the_check(gpu_lab, tmp_path):
+    assert gpu_lab.run(JOB, 1, f"path {tmp_path}").status == 0
+    text = gpu_lab.run(JOB, 2, f"against {tmp_path} --stray").text
+    assert "did not reach the end of step 1 within 5 s" in text
