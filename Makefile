@@ -8,7 +8,7 @@ REQUIREMENTS ?= requirements/dev.txt
 PYTEST_FLAGS ?= -n auto --maxprocesses 4 --dist loadfile
 FUZZ_SECONDS ?= 1200
 # One translation unit per folder: quicker from scratch, slower after an edit.
-UNITY        ?= $(if $(CI),ON,OFF)
+UNITY        ?= ON
 
 NATIVE  := libttrace thresholds compare report cli collect hooks python
 FOLDERS ?= $(NATIVE) $(wildcard benchmarks examples scripts tests)
@@ -35,7 +35,7 @@ PIP_BUILD := --no-build-isolation --no-deps $(addprefix -Ccmake.define., \
              CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CXX_FLAGS_RELEASE=-O2 \
              CMAKE_EXPORT_COMPILE_COMMANDS=ON CMAKE_UNITY_BUILD=$(UNITY) TTRACE_TORCH=ON)
 
-.PHONY: test-huge sanitize-threads
+.PHONY: test-gpu test-huge sanitize-threads
 .PHONY: setup system venv demo test build-cpp test-cpp test-python test-install test-newest \
         zoo zoo-live faults accuracy bench plot sanitize wheel lint lint-python lint-cpp format clean
 .PHONY: build-sanitizers fuzz fuzz-trace fuzz-yaml
@@ -76,6 +76,9 @@ test-python: setup
 
 test-huge: setup
 	$(BIN)/pytest tests/capture/huge_tensor.py
+
+test-gpu: setup
+	$(BIN)/pytest -m gpu $(PYTEST_FLAGS)
 
 test-install: setup
 	$(BIN)/pytest -m install

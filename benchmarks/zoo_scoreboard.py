@@ -84,7 +84,7 @@ def score(lab: Lab, bug: Bug) -> Score:
         placed=(first.get("module"), first.get("phase")) == (bug.module, bug.phase),
         cause="right"
         if cause in bug.causes.split()
-        else "none"
+        else "unexplained"
         if cause == "unexplained"
         else "wrong",
         line=_judge_line(bug, first),

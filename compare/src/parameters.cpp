@@ -129,6 +129,7 @@ double ParameterJudge::share_of_movement(const TensorId& id) const {
   if (previous_->statistics(id, Role::gradient) != nullptr &&
       previous_->statistics(id, Role::master) == nullptr)
     return kOpposite;
+  if (share_of_updates_) return *share_of_updates_;
   std::optional<double> worst;
   for (const Outcome& outcome : previous_->outcomes) {
     if (outcome.id().role != Role::master || !outcome.fit ||
@@ -139,8 +140,9 @@ double ParameterJudge::share_of_movement(const TensorId& id) const {
     worst = std::max(worst.value_or(0),
                      outcome.fit->statistics().difference_norm / update->reference_norm);
   }
-  return worst ? std::min((3 * *worst) + (10 * step_.tolerances.expected_error()), kOpposite)
-               : kOpposite;
+  return share_of_updates_.emplace(
+      worst ? std::min((3 * *worst) + (10 * step_.tolerances.expected_error()), kOpposite)
+            : kOpposite);
 }
 
 void ParameterJudge::judge_weight(Outcome& outcome) {

@@ -32,7 +32,8 @@ class ParameterJudge {
   /// By module: the size of one element of a gradient that does not cancel.
   std::map<std::string, double> element_sizes_;
   std::map<std::string, double> update_differences_;
-  Sums gradients_;  ///< Over all parameters so far.
+  mutable std::optional<double> share_of_updates_;  ///< Takes a walk over the step before.
+  Sums gradients_;                                  ///< Over all parameters so far.
   std::int64_t gradient_elements_ = 0;
 };
 

@@ -12,6 +12,9 @@
 namespace ttrace {
 namespace {
 
+/// Noise takes five wide copies of this many elements, on a device that the job may have filled.
+constexpr std::int64_t kNoisePiece = 1 << 22;
+
 bool is_plain(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.key_set().has(c10::DispatchKey::Python) &&
          dtype_of(tensor.scalar_type());
@@ -32,12 +35,17 @@ void add_noise(const at::Tensor& values, double least_reach, std::uint64_t seed)
   const double reach = std::max(epsilon(*own), least_reach);
   const auto wide = *own == DType::f64 ? at::kDouble : at::kFloat;
   // A generator of its own leaves the job's random numbers as they are.
-  const at::Tensor noise = at::empty(values.sizes(), at::TensorOptions(wide))
-                               .uniform_(-reach, reach, at::detail::createCPUGenerator(seed))
-                               .to(values.device());
-  const at::Tensor exact = values.to(wide);
-  // Masks hold infinities and the format's lowest number, and must keep them.
-  values.copy_(exact.addcmul(exact, noise).where(exact.abs().lt(largest(*own) / 2), exact));
+  const auto generator = at::detail::createCPUGenerator(seed);
+  const auto pieces =
+      values.is_contiguous() ? values.view(-1).split(kNoisePiece) : std::vector{values};
+  for (const at::Tensor& piece : pieces) {
+    const at::Tensor noise = at::empty(piece.sizes(), at::TensorOptions(wide))
+                                 .uniform_(-reach, reach, generator)
+                                 .to(piece.device());
+    const at::Tensor exact = piece.to(wide);
+    // Masks hold infinities and the format's lowest number, and must keep them.
+    piece.copy_(exact.addcmul(exact, noise).where(exact.abs().lt(largest(*own) / 2), exact));
+  }
 }
 
 at::Tensor unseen_clone(const at::Tensor& tensor) {

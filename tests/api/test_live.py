@@ -46,6 +46,13 @@ def test_each_model_gets_the_report_that_compare_gives(reference, tmp_path, caps
     assert "features" in check.report.findings[0].tensor
 
 
+def test_a_divergence_stays_although_a_later_step_is_damaged(reference):
+    path = reference / "step1-rank0.h5"
+    path.write_bytes(path.read_bytes()[:-100])
+    report = train(Net(2), against=reference, on_error="continue").report
+    assert report.verdict == "diverged" and "later step" in report.notes[-1]
+
+
 def test_a_check_cannot_pass_for_its_report(reference):
     check = train(Net(2), against=reference)
     with pytest.raises(TypeError, match=r"check\.report.*is not None"):

@@ -30,6 +30,13 @@ struct OneTensor {
   }
 };
 
+TEST(Limits, ALayoutThatNoReaderTakesIsNotWritten) {
+  const ScratchFolder folder;
+  OneTensor step;
+  step.record.layout = {{{"cp"}, {Split::Kind::zigzag, 0, {1, 1}}}};
+  EXPECT_TRUE(mentions(refusal([&] { step.write(folder.path() / "file"); }), "zigzag"));
+}
+
 TEST(Limits, WhatIsAtOneIsWrittenAndReadAndWhatIsPastItIsNotWritten) {
   using Set = std::function<void(OneTensor&, std::int64_t)>;
   const std::vector<std::pair<std::int64_t, Set>> limits = {

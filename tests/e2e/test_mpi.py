@@ -63,6 +63,15 @@ def test_bad_input_is_refused_once(pair, tmp_path):
     assert compare(2, reference, candidate, tmp_path)[0] == alone
 
 
+def test_ranks_that_read_different_rules_are_refused(pair, tmp_path):
+    for rank, name in enumerate(("embedding", "decoder")):
+        (tmp_path / f"{rank}.yaml").write_text(f"ignore: [{name}]")
+    script = 'exec "$0" compare "$1" "$2" --rules "$OMPI_COMM_WORLD_RANK.yaml"'
+    command = [*MPIRUN, "2", "sh", "-c", script, installed("bin/ttrace"), *pair()]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=tmp_path)
+    assert done.returncode == 2 and "rules" in done.stdout + done.stderr
+
+
 def test_one_rank_of_a_job_can_compare_alone(pair):
     script = '[ "$OMPI_COMM_WORLD_RANK" != 0 ] || "$0" compare --no-mpi "$1" "$2"'
     command = [*MPIRUN, "2", "sh", "-c", script, installed("bin/ttrace"), *pair()]
