@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <fstream>
+#include <ranges>
 
 namespace ttrace {
 namespace {
 
 constexpr std::size_t kLogLines = 25;
+constexpr const char* kTraceback = "Traceback (most recent call last):";
 constexpr std::size_t kLongestLogLine = 400;
 constexpr std::streamoff kLogTailBytes = 1 << 16;
 
@@ -33,16 +35,29 @@ std::vector<std::string> first_exception(const std::filesystem::path& log) {
   std::string line;
   auto start = std::string::npos;
   while (start == std::string::npos && std::getline(file, line))
-    start = (line = as_shown(line)).find("Traceback (most recent call last):");
+    start = (line = as_shown(line)).find(kTraceback);
   const std::string rank = line.substr(0, start);
   std::string frame;
   while (std::getline(file, line)) {
     line = as_shown(line);
     if (!line.starts_with(rank) || line.size() == rank.size()) continue;
     if (line.compare(rank.size(), 7, "  File ") == 0) frame = line;
+    if (line.find("errors.ChildFailedError") != std::string::npos) break;
     if (line[rank.size()] != ' ' && !frame.empty()) return {frame, line};
   }
   return {};
+}
+
+/// torchrun ends a log with a long account of its own, which says only that a rank has failed.
+void drop_launchers_account(std::vector<std::string>& lines) {
+  const auto mentions = [](const char* words) {
+    return [words](const std::string& line) { return line.find(words) != std::string::npos; };
+  };
+  const auto newest_first = lines | std::views::reverse;
+  const auto error = std::ranges::find_if(newest_first, mentions("errors.ChildFailedError"));
+  const auto start = std::find_if(error, newest_first.end(), mentions(kTraceback));
+  if (start != newest_first.end() && std::next(start) != newest_first.end())
+    lines.erase(std::prev(start.base()), lines.end());
 }
 
 }  // namespace
@@ -54,14 +69,16 @@ std::vector<std::string> last_lines(const std::filesystem::path& log, std::size_
   for (std::string line; std::getline(file, line);) raw.push_back(std::move(line));
   std::vector<std::string> lines;
   for (; !raw.empty() && lines.size() < count; raw.pop_back()) {
-    if (auto line = as_shown(raw.back()); !line.empty())
-      lines.insert(lines.begin(), std::move(line));
+    if (auto line = as_shown(raw.back()); !line.empty()) lines.push_back(std::move(line));
   }
+  std::ranges::reverse(lines);
   return lines;
 }
 
 std::vector<std::string> log_evidence(const std::filesystem::path& log) {
-  const auto end = last_lines(log, kLogLines);
+  auto end = last_lines(log, SIZE_MAX);
+  drop_launchers_account(end);
+  if (end.size() > kLogLines) end.erase(end.begin(), end.end() - kLogLines);
   if (end.empty()) return {fmt::format("{} is empty", log.string())};
   std::vector<std::string> evidence;
   const auto add = [&](const std::string& title, const std::vector<std::string>& lines) {

@@ -1,6 +1,7 @@
 #include "routing.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -16,13 +17,33 @@ constexpr double kNearTie = 16;
 /// One number, such as a router's weight, can be nearer to another token's by chance.
 constexpr double kSameClue = 0.05 * 0.05;
 
-/// All rows of one tensor of a call, set after set.
+/// Longer rows are folded to this many numbers.
+constexpr std::size_t kSketchWidth = 64;
+
+/// All rows of one tensor of a call, set after set. A long row is kept as a sketch: its elements
+/// are added up in turn with arbitrary signs, which keeps distances to within about a tenth.
 struct Rows {
   std::size_t width = 0;
-  std::vector<double> values;
+  std::vector<float> values;
 
-  [[nodiscard]] std::span<const double> operator[](std::size_t row) const {
-    return std::span(values).subspan(row * width, width);
+  [[nodiscard]] std::size_t kept() const { return std::min(width, kSketchWidth); }
+  [[nodiscard]] std::span<const float> operator[](std::size_t row) const {
+    return std::span(values).subspan(row * kept(), kept());
+  }
+
+  void append(WholeReader whole, std::int64_t count) {
+    const auto length = static_cast<std::int64_t>(width);
+    for (std::int64_t row = 0; row < count; ++row) {
+      std::array<double, kSketchWidth> sums{};
+      std::uint64_t state = 0;
+      std::size_t column = 0;
+      for (const double value : whole.read({row * length, (row + 1) * length})) {
+        state = (state * 6364136223846793005U) + 1442695040888963407U;  // Knuth's generator.
+        sums.at(column++ % kSketchWidth) += state >> 63U == 0 ? value : -value;
+      }
+      for (const double sum : std::span(sums).first(kept()))
+        values.push_back(static_cast<float>(sum));
+    }
   }
 };
 
@@ -40,21 +61,19 @@ std::optional<Rows> read_rows(const std::vector<std::vector<Shard>>& groups,
     const auto width = static_cast<std::size_t>(element_count(assembly->shape) / counts[set]);
     if (set > 0 && width != rows.width) return std::nullopt;
     rows.width = width;
-    const Slice all{0, element_count(assembly->shape)};
-    std::ranges::copy(WholeReader(*assembly).read(all), std::back_inserter(rows.values));
+    rows.append(WholeReader(*assembly), counts[set]);
   }
   return rows;
 }
 
-double squared_norm(std::span<const double> row) {
+double squared_norm(std::span<const float> row) {
   double sum = 0;
   for (const double value : row) sum += value * value;
   return std::max(sum, std::numeric_limits<double>::min());
 }
 
 /// Gives up once the squared distance exceeds `limit`.
-double distance(std::span<const double> a, std::span<const double> b, double b_scale,
-                double limit) {
+double distance(std::span<const float> a, std::span<const float> b, double b_scale, double limit) {
   double sum = 0;
   for (std::size_t i = 0; i < a.size() && sum <= limit; ++i)
     sum += std::pow(a[i] - (b[i] * b_scale), 2);

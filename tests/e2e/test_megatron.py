@@ -42,6 +42,7 @@ def test_tensor_parallelism_matches(lab, model, ranks):
         ("--style gpt2 --fp16 --layers 2", 2, "--tp 2 --loss-scale 4096"),
         (LLAMA, 8, "--tp 2 --sp --pp 2 --vpp 2 --dist-opt --overlap"),
         (MOE, 2, "--ep 2"),
+        (f"{MOE} --hidden 256 --steps 1 --global-batch 4", 2, "--ep 2"),
     ],
 )
 def test_a_correct_layout_matches(lab, model, ranks, flags):

@@ -1,6 +1,5 @@
 """`check` goes from a divergence to the module, the line and the cause."""
 
-import linecache
 
 import pytest
 from harness import MEGATRON
@@ -19,12 +18,7 @@ def test_a_bug_of_the_zoo_is_one_finding_with_its_place_cause_and_line(lab, numb
         lab.command(bug.script, bug.ranks, f"{bug.model} {bug.layout} {bug.bug}"),
         "--no-calibrate",
     )
-    result.blames(bug.module, bug.phase)
-    assert len(result.report["findings"]) == 1, result.text
-    assert result.first["cause"] in bug.causes.split(), result.text
-    if bug.lines:
-        file, _, line = result.first["op"]["line"].rpartition(":")
-        assert any(part in linecache.getline(file, int(line)) for part in bug.lines), result.text
+    result.explains(bug)
 
 
 def test_three_independent_bugs_are_three_findings(lab):

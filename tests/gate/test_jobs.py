@@ -168,3 +168,11 @@ def test_a_terminal_gets_one_line_of_progress_with_the_jobs_last_output(tmp_path
     assert "recording ttrace-runs/1/reference (" in progress
     assert "\n" not in progress
     assert report.startswith("\x1b[1;33mINCOMPARABLE")
+
+
+def test_a_ranks_last_words_are_shown_in_place_of_torchruns(tmp_path):
+    launcher = f"{sys.executable} -m torch.distributed.run --standalone"
+    job = f"{launcher} --no-python sh -c 'echo no such flag >&2; exit 2'"
+    result = ttrace("check", "--dir", tmp_path, "--reference", job, "--candidate", job)
+    assert result.status == 2 and "| no such flag" in result.text, result.text
+    assert "ChildFailedError" not in result.text

@@ -1,6 +1,5 @@
 """The examples with real CUDA kernels and NCCL, against one GPU."""
 
-import linecache
 
 import pytest
 import torch
@@ -70,12 +69,7 @@ def test_a_bug_of_the_zoo_is_one_finding_with_its_place_cause_and_line(gpu_lab, 
         gpu_lab.command(bug.script, bug.ranks, f"{bug.model} {bug.layout} {bug.bug}"),
         "--no-calibrate",
     )
-    result.blames(bug.module, bug.phase)
-    assert len(result.report["findings"]) == 1, result.text
-    assert result.first["cause"] in bug.causes.split(), result.text
-    if bug.lines:
-        file, _, line = result.first["op"]["line"].rpartition(":")
-        assert any(part in linecache.getline(file, int(line)) for part in bug.lines), result.text
+    result.explains(bug)
 
 
 @pytest.mark.parametrize("layout", ["--tp 2 --sp", "--pp 2", "--dist-opt --overlap"])

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import linecache
 import os
 import shlex
 import subprocess
@@ -49,6 +50,15 @@ class Result:
         found = self.first
         assert (found["module"], found["phase"]) == (module, phase), self.text
         assert cause in (None, found["cause"]), self.text
+
+    def explains(self, bug):
+        """Asserts one finding, with the place, the cause and the line that the zoo expects."""
+        self.blames(bug.module, bug.phase)
+        assert len(self.report["findings"]) == 1, self.text
+        assert self.first["cause"] in bug.causes.split(), self.text
+        if bug.lines:
+            file, _, line = self.first["op"]["line"].rpartition(":")
+            assert any(part in linecache.getline(file, int(line)) for part in bug.lines), self.text
 
     def matches(self, inside_fused=()):
         """Asserts a match that compared 95% of the tensors, those with the given names aside."""
