@@ -4,8 +4,8 @@
 
 Rank 0 is measured after each tenth of the steps. `heap` is what malloc has handed out and not got
 back, which unlike the resident size does not depend on what it keeps in reserve. A leak shows in
-every tenth, so memory is judged by the median one: Python's table of interned names, for one, may
-double once.
+every tenth, so memory is judged by the median one: pathlib interns each file's name, and
+Python's table of those may double once.
 """
 
 import contextlib

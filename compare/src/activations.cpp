@@ -1,6 +1,7 @@
 #include "activations.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <ranges>
 
@@ -14,9 +15,10 @@ constexpr std::int64_t kLarge = 32;
 constexpr int kMostUnsubstituted = 6;
 /// The most error that the loss is assumed to make of the model's output.
 constexpr double kMostLossError = 0.15;
-/// Below this norm, or this size of an element, a tensor has no masks that could outweigh the rest.
-constexpr double kLeastFilledNorm = 9000;
-constexpr double kLeastFilledSize = 10;
+/// Models fill with 1,000 or more. Each limit has a gap below it, down to a quarter, if they do.
+constexpr std::array kFillLimits = {900.0, 9000.0, 1e7};
+/// Below this size of an element, a tensor has too few fills to outweigh the rest.
+constexpr double kLeastFilledSize = 30;
 
 bool passes(const std::optional<Fit>& fit) { return fit && fit->passes(); }
 
@@ -144,21 +146,25 @@ void ActivationJudge::allow_for_kinks(Outcome& outcome, Search mode) {
 /// A mask such as -1e9 is nearly all of its tensor's norm, so the rest must also match on its own.
 void ActivationJudge::look_past_fills(Outcome& outcome, Search mode) {
   const Statistics all = outcome.fit.value().statistics();
-  if (!is_floating(outcome.tensor().dtype()) || all.reference_norm < kLeastFilledNorm ||
+  if (!is_floating(outcome.tensor().dtype()) || all.reference_norm < kFillLimits.front() ||
       all.reference_norm < kLeastFilledSize * std::sqrt(static_cast<double>(all.count))) {
     return;
   }
   Question question = outcome.question;
-  question.options.without_fills = true;
-  auto fit = step_.aligner.test(question, outcome.fit.value().hypothesis);
-  if (!fit || fit->statistics().count == 0 ||
-      fit->statistics().reference_norm > all.reference_norm / 10) {
+  const auto below = [&](double limit) {
+    question.options.fill_limit = limit;
+    return step_.aligner.test(question, outcome.fit.value().hypothesis).value();
+  };
+  for (const double limit : kFillLimits) {
+    Fit fit = below(limit);
+    const Statistics rest = fit.statistics();
+    if (rest.reference_norm > all.reference_norm / 10) return;
+    if (rest.count == 0 || below(limit / 4).statistics().count != rest.count) continue;
+    question.options.fill_limit = limit;
+    outcome.fit = fit.passes() ? fit : step_.aligner.search(question, mode).value_or(fit);
+    outcome.question = std::move(question);
     return;
   }
-  if (auto other = fit->passes() ? std::nullopt : step_.aligner.search(question, mode))
-    fit = std::move(other);
-  outcome.question = std::move(question);
-  outcome.fit = std::move(fit);
 }
 
 /// A wrong tensor that is handed on unchanged lies as it did where it was first seen.

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "consistency.h"
+#include "dropout_rates.h"
 #include "notes.h"
 #include "operations.h"
 #include "scan.h"
@@ -15,133 +16,6 @@ namespace {
 
 /// With fewer drops in common, two masks could be the same by chance.
 constexpr std::int64_t kFewestDrops = 16;
-
-struct Agreement {
-  std::int64_t both_dropped = 0;
-  std::int64_t differing = 0;
-  std::int64_t seen = 0;
-};
-
-Agreement compare_masks(const Shard& a, const Shard& b) {
-  Agreement found;
-  const Values first = a.values();
-  const Values second = b.values();
-  for (std::int64_t i = 0; i < std::min(a.record->bytes(), b.record->bytes()); ++i) {
-    const auto ours = static_cast<std::int8_t>(first.data[i]);
-    const auto theirs = static_cast<std::int8_t>(second.data[i]);
-    found.both_dropped += ours < 0 && theirs < 0 ? 1 : 0;
-    found.differing += ours * theirs < 0 ? 1 : 0;
-    found.seen += ours * theirs != 0 ? 1 : 0;
-  }
-  return found;
-}
-
-struct Drops {
-  double dropped = 0;
-  double seen = 0;
-  const Tensor* first = nullptr;
-};
-
-/// By the module that draws them. Replicas' masks count once.
-std::map<std::string, Drops> count_drops(const Catalog& catalog) {
-  std::map<std::string, Drops> all;
-  for (const Tensor* masks : catalog.tensors()) {
-    if (masks->id.role != Role::output || !masks->id.module.ends_with(kDropoutMark) ||
-        !masks->missing().empty())
-      continue;
-    Drops& drops = all[catalog.module_of(author_of(catalog, *masks))];
-    if (drops.first == nullptr) drops.first = masks;
-    std::set<std::uint64_t> counted;
-    for (const Shard& shard : masks->shards) {
-      if (!counted.insert(shard.record->checksum).second) continue;
-      const Agreement own = compare_masks(shard, shard);
-      drops.dropped += static_cast<double>(own.both_dropped);
-      drops.seen += static_cast<double>(own.seen);
-    }
-  }
-  return all;
-}
-
-/// Whether the candidate calls one of torch's dropout modules by this name.
-bool calls_dropout_module(const Catalog& catalog, const std::string& module) {
-  const CallNode* call = catalog.find_call(module, 0);
-  if (call == nullptr || call->tensors.empty()) return false;
-  const Shard& shard = call->tensors.front()->shards.front();
-  const auto& calls = catalog.files().at(static_cast<std::size_t>(shard.rank)).calls();
-  return calls.at(static_cast<std::size_t>(shard.record->call_row)).type == "Dropout";
-}
-
-/// The two runs' masks differ, but should drop the same share.
-std::optional<Finding> check_rates(const Step& step) {
-  const auto theirs = count_drops(step.candidate);
-  for (const auto& [module, ours] : count_drops(step.reference)) {
-    const bool draws = theirs.contains(module);
-    if ((!draws && !calls_dropout_module(step.candidate, module)) ||
-        step.rules.ignores(ours.first->id))
-      continue;
-    const Drops other = draws ? theirs.at(module) : Drops{.seen = ours.seen};
-    const double rate = (ours.dropped + other.dropped) / (ours.seen + other.seen);
-    // Channel dropout draws once for many elements, and ranks may share a stream.
-    const Shape& shape = ours.first->shards.front().record->shape;
-    const bool channels = shape.size() > 2 && !calls_dropout_module(step.reference, module);
-    const double alike =
-        2 * (channels ? static_cast<double>(element_count({shape.begin() + 2, shape.end()})) : 1);
-    const double limit =
-        step.setting.margins.deviations() *
-        std::sqrt(alike * rate * (1 - rate) * ((1 / ours.seen) + (1 / other.seen)));
-    const double gap = std::abs((ours.dropped / ours.seen) - (other.dropped / other.seen));
-    if (!(gap > limit)) continue;
-    Finding finding{.module = module,
-                    .phase = Phase::forward,
-                    .step = step.reference.step(),
-                    .subject = module,
-                    .tensor = to_string(ours.first->id),
-                    .evidence = {fmt::format(
-                        "its dropout drops {:.1f}% of the elements, and the reference's {:.1f}%",
-                        100 * other.dropped / other.seen, 100 * ours.dropped / ours.seen)},
-                    .explanation = "the two runs' dropout rates differ"};
-    for (const TraceFile& file : step.candidate.files())
-      finding.ranks.push_back(file.header().rank);
-    if (draws) finding.operation = dropout_of(step.candidate, other.first->shards.front());
-    return finding;
-  }
-  return std::nullopt;
-}
-
-/// A fused kernel shows no mask, but is told its rate.
-std::optional<Finding> check_fused_rates(const Step& step) {
-  const auto ours = count_drops(step.reference);
-  const auto theirs = count_drops(step.candidate);
-  // Where a run draws masks, it does so in the module itself or in a child.
-  const auto draws = [](const auto& drops, const std::string& module) {
-    const auto child = drops.lower_bound(module.empty() ? "" : module + ".");
-    return drops.contains(module) ||
-           (child != drops.end() && (module.empty() || child->first.starts_with(module + ".")));
-  };
-  for (const CallNode& call : step.reference.calls()) {
-    const std::string key = "dropout_rate:" + call.module;
-    const std::string expected = step.reference.fact(key);
-    const std::string found = step.candidate.fact(key);
-    if (expected == found || step.candidate.find_call(call.module, call.index) == nullptr ||
-        (expected.empty() && draws(ours, call.module)) ||
-        (found.empty() && draws(theirs, call.module)) ||
-        step.rules.ignores({.module = call.module, .role = Role::output})) {
-      continue;
-    }
-    Finding finding{
-        .module = call.module,
-        .phase = Phase::forward,
-        .step = step.reference.step(),
-        .subject = call.module,
-        .evidence = {fmt::format("its fused dropout has the rate {}, and the reference's {}",
-                                 found.empty() ? "0" : found, expected.empty() ? "0" : expected)},
-        .explanation = "the two runs' dropout rates differ"};
-    for (const TraceFile& file : step.candidate.files())
-      finding.ranks.push_back(file.header().rank);
-    return finding;
-  }
-  return std::nullopt;
-}
 
 class Audit {
  public:
@@ -192,7 +66,7 @@ class Audit {
     const Shard& theirs = inputs.shards[b];
     if (ours.microbatch != theirs.microbatch || ours.record->shape != theirs.record->shape)
       return std::nullopt;
-    const Agreement agreement = compare_masks(masks.shards[a], masks.shards[b]);
+    const MaskAgreement agreement = compare_masks(masks.shards[a], masks.shards[b]);
     const Sums sums = difference(ours.values(), theirs.values(), ours.record->stored().size());
     const bool replicas = sums.dd == 0;
     const bool shards = std::sqrt(sums.dd / sums.rr) > 8 * epsilon(step_.tolerances.format());
@@ -233,6 +107,22 @@ class Audit {
   Report& report_;
 };
 
+/// Says whether there was one. The waived ones before it are listed once for each module.
+bool add_first_unwaived(std::vector<Finding> findings, const Rules& rules, Report& report) {
+  for (Finding& finding : findings) {
+    const auto reason = rules.waiver(finding);
+    if (!reason) {
+      report.findings.push_back(std::move(finding));
+      report.verdict = Verdict::diverged;
+      return true;
+    }
+    finding.explanation = *reason;
+    if (std::ranges::count(report.waived, finding.module, &Finding::module) == 0)
+      report.waived.push_back(std::move(finding));
+  }
+  return false;
+}
+
 }  // namespace
 
 void audit_dropout(Report& report, const std::filesystem::path& reference,
@@ -240,21 +130,18 @@ void audit_dropout(Report& report, const std::filesystem::path& reference,
   const Trace ours(reference);
   const Trace theirs(candidate);
   const Setting setting{.rules = options.rules, .margins = Margins(options.false_alarm_rate, 1000)};
+  for (const std::string& stale : options.rules.unused()) std::erase(report.notes, stale);
   for (const int number : ours.steps()) {
     const Step step(ours.open(number), theirs.open(number), setting);
     verify_values(step.reference.files());
     verify_values(step.candidate.files());
-    auto finding = Audit(step, report).first_fault();
-    if (!finding) finding = check_recomputation(step);
-    if (!finding) finding = check_rates(step);
-    if (!finding) finding = check_fused_rates(step);
-    if (!finding) continue;
-    const auto reason = options.rules.waiver(*finding);
-    finding->explanation = reason.value_or(finding->explanation);
-    (reason ? report.waived : report.findings).push_back(std::move(*finding));
-    if (!reason) report.verdict = Verdict::diverged;
-    return;
+    std::vector<Finding> findings;
+    if (auto finding = Audit(step, report).first_fault()) findings.push_back(*finding);
+    if (auto finding = check_recomputation(step)) findings.push_back(*finding);
+    std::ranges::move(check_rates(step), std::back_inserter(findings));
+    if (add_first_unwaived(std::move(findings), options.rules, report)) break;
   }
+  std::ranges::move(options.rules.unused(), std::back_inserter(report.notes));
 }
 
 }  // namespace ttrace

@@ -235,25 +235,27 @@ Others grids_of(std::span<const OtherInput> inputs, std::size_t cell, const Read
 }
 
 /// Some models mark padding with 1 or with a negative number, and what counts with 0. Such a mask
-/// would leave only padding to compare, and padding is the same throughout.
+/// would leave only padding to compare, which has fewer different values than what it pads.
 template <typename GridsOf>
 bool is_zero_at_padding(std::size_t cells, GridsOf grids_of_cell) {
-  std::optional<double> seen;
-  for (std::size_t cell = 0; cell < cells; ++cell) {
+  constexpr std::int64_t kMostLooks = 1 << 16;
+  std::set<double> kept;
+  std::set<double> masked;
+  std::int64_t looks = 0;
+  for (std::size_t cell = 0; cell < cells && looks < kMostLooks; ++cell) {
     const auto [input, others] = grids_of_cell(cell);
     const auto mask = others.find("attention_mask");
-    for (std::int64_t row = 0; mask != others.end() && row < input.rows; ++row) {
-      for (std::int64_t position = 0; position < input.length; ++position) {
+    for (std::int64_t row = 0; mask != others.end() && row < input.rows && looks < kMostLooks;
+         ++row) {
+      for (std::int64_t position = 0; position < input.length; ++position, ++looks) {
         const double mark = mask->second.at(row, position);
-        if (mark < 0) return false;
-        if (mark == 0) continue;
         const double value = input.at(row, position);
-        if (seen.value_or(value) != value) return true;
-        seen = value;
+        if (mark < 0) return false;
+        if (!std::isnan(value)) (mark == 0 ? masked : kept).insert(value);
       }
     }
   }
-  return false;
+  return kept.size() >= std::max<std::size_t>(masked.size(), 2);
 }
 
 /// The first input may be the same for many samples, as a timestep or a user's id is.

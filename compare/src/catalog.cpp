@@ -32,6 +32,7 @@ class Catalog::Builder {
     }
     for (std::size_t rank = 0; rank < nodes.size(); ++rank)
       add_records(catalog_.files_[rank], nodes[rank]);
+    if (pipeline_.stages > 1) drop_unused_copies();
     for (Tensor* tensor : seen_) {
       keep_outer_stages(*tensor);
       tensor->shards.shrink_to_fit();
@@ -143,6 +144,30 @@ class Catalog::Builder {
       }
       const bool repeat = record.id.recomputed && !is_backward(id.role);
       (repeat ? entry->second->recomputed : entry->second->shards).push_back(shard);
+    }
+  }
+
+  /// Each rank of a pipeline may hold the whole model. The copies in stages that neither call a
+  /// parameter's module nor get its gradient are no replicas.
+  void drop_unused_copies() {
+    std::map<int, int> home_of_rank;  // The first of the stages that it runs.
+    std::map<int, int> home_of_stage;
+    for (const auto& [holder, stage] : pipeline_.stage_of)
+      home_of_stage[stage] = home_of_rank.try_emplace(holder.first, stage).first->second;
+    for (Tensor* tensor : seen_) {
+      if (tensor->call >= 0 || tensor->id.role == Role::grad_norm) continue;
+      std::set<int> users;
+      if (const Tensor* gradient = catalog_.find(tensor->id, Role::gradient)) {
+        for (const Shard& shard : gradient->shards) users.insert(home_of_rank[shard.rank]);
+      }
+      for (auto call = catalog_.call_index_.lower_bound({tensor->id.module, 0});
+           call != catalog_.call_index_.end() && call->first.first == tensor->id.module; ++call) {
+        for (const int stage : stages_of_[call->second]) users.insert(home_of_stage[stage]);
+      }
+      const auto unused = [&](const Shard& shard) {
+        return !users.contains(home_of_rank[shard.rank]);
+      };
+      if (!std::ranges::all_of(tensor->shards, unused)) std::erase_if(tensor->shards, unused);
     }
   }
 

@@ -77,4 +77,16 @@ std::vector<Finding> idle_replicas(const Step& step, Role role) {
   return findings;
 }
 
+bool leaves_replicas_behind(const Step& step) {
+  bool behind = false;
+  for (const Tensor* update : step.candidate.tensors()) {
+    if (update->id.role != Role::update) continue;
+    if (std::ranges::any_of(update->shards, [](const Shard& shard) { return shard.record->flat; }))
+      return false;
+    const Tensor* weight = step.candidate.find(update->id, Role::weight);
+    behind = behind || (weight != nullptr && !ranks_without(*weight, update).empty());
+  }
+  return behind;
+}
+
 }  // namespace ttrace

@@ -68,7 +68,7 @@ class MeasureKey {
  public:
   MeasureKey(const Alignment& alignment, const MeasureOptions& o) {
     add(o.scale, o.rows_are_dim0, o.floor, o.element_floor, o.agreement.value_or(-1), o.guide_scale,
-        o.round_reference, o.without_fills, alignment.reference, alignment.candidate,
+        o.round_reference, o.fill_limit.value_or(-1), alignment.reference, alignment.candidate,
         alignment.links);
   }
 

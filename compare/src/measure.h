@@ -31,8 +31,9 @@ struct MeasureOptions {
   std::optional<double> agreement;
   double guide_scale = 1;
   bool round_reference = false;  ///< To the candidate's format, first.
-  bool without_fills = false;    ///< Leaves out what both runs have filled with a large negative.
-  bool probe = false;            ///< Looks at a few rows only.
+  /// If set, leaves out the elements that both runs have at least this large, with one sign.
+  std::optional<double> fill_limit;
+  bool probe = false;  ///< Looks at a few rows only.
 };
 
 /// One full set of replicas against the reference.

@@ -10,8 +10,6 @@ namespace {
 /// As many elements as stay in the cache between being compared and being hashed.
 constexpr std::int64_t kLongestRun = 1 << 15;
 constexpr std::size_t kFewSlots = 8;
-/// Models mask with -10,000 or less, which may be rounded or have a score added to it.
-constexpr double kHighestFill = -9000;
 
 /// Hashes each block of a stored shard as its last element is read, when it is in the cache.
 class Hasher {
@@ -122,7 +120,7 @@ RunTotal compare_meeting(const Meeting& meeting, Slice window, const MeasureOpti
   }
   Operands operands{ours, theirs, guides};
   if (options.round_reference) operands.round_reference = theirs.front().values.dtype;
-  if (options.without_fills) operands.fill_limit = kHighestFill;
+  operands.fill_limit = options.fill_limit;
 
   // The shards of a piece, and their guides, all store the same range.
   const auto our_start = sources.reference.front()->record->range.begin;

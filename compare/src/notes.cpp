@@ -5,13 +5,17 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "idle_replicas.h"
+#include "scan.h"
+
 namespace ttrace {
 namespace {
 
 void note_phases(const Step& step, Report& report) {
   const auto has = [&](Role role) {
-    return std::ranges::any_of(step.outcomes,
-                               [&](const Outcome& o) { return o.id().role == role && o.fit; });
+    return std::ranges::any_of(step.outcomes, [&](const Outcome& o) {
+      return o.id().role == role && (o.fit || !is_zero(o.tensor().shards));
+    });
   };
   if (!has(Role::gradient))
     add_note(report, fmt::format("step {} has no gradients, so only its forward pass was checked",
@@ -117,6 +121,11 @@ void add_notes(const Step& step, bool first, Report& report) {
     note_phases(step, report);
     note_extras(step, report);
     note_padding(step, report);
+    if (leaves_replicas_behind(step)) {
+      add_note(report,
+               "some ranks do not update all parameters that they hold; that was taken for a "
+               "sharded optimizer, whose results only a later step shows to have reached them");
+    }
   }
   note_calibration(step, report);
   if (first) note_patterns(step.candidate, report);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <fstream>
 #include <regex>
 
 #include "ttrace/calibration.h"
@@ -15,6 +16,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
+bool begins_as_hdf5(const fs::path& file) {
+  std::string start(4, '\0');
+  std::error_code ignored;
+  if (fs::is_regular_file(file, ignored)) std::ifstream(file).read(start.data(), std::ssize(start));
+  return start == "\x89HDF";
+}
+
 /// Why the file, taken alone, is not known to be ttrace's.
 std::optional<std::string> doubt_about(const fs::path& file) {
   static const std::regex kWholeMarkName(R"(incomplete-rank\d+-[0-9a-f]{16}\.txt)");
@@ -25,9 +33,11 @@ std::optional<std::string> doubt_about(const fs::path& file) {
     if (std::regex_match(name, kWholeMarkName)) return std::nullopt;
     return "its name would mark the trace as incomplete";
   }
-  // An unfinished file has no content to go by.
-  if (name.ends_with(".part") && (name.starts_with("step") || fs::file_size(file, ignored) == 0))
+  // An unfinished file has little content to go by, and an empty one none to lose.
+  if (fs::file_size(file, ignored) == 0 ||
+      (name.ends_with(".part") && (name.starts_with("step") || begins_as_hdf5(file)))) {
     return std::nullopt;
+  }
   try {
     if (name == kRunFile) {
       std::ignore = read_run(file.parent_path());
@@ -56,10 +66,10 @@ std::vector<fs::path> own_files(const fs::path& folder) {
   }
   std::ranges::sort(files);
   // One sound file vouches for a trace's steps, so that a damaged trace can be replaced.
-  const bool is_trace = std::ranges::any_of(files, [](const fs::path& file) {
+  const bool is_trace = std::ranges::any_of(files, [&](const fs::path& file) {
     const std::string name = file.filename().string();
     return (name == kRunFile || (name.starts_with("step") && name.ends_with(".h5"))) &&
-           !doubt_about(file);
+           !fs::is_empty(file, ignored) && !doubt_about(file);
   });
   for (const fs::path& file : files) {
     const bool vouched_for =

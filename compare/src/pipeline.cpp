@@ -8,18 +8,21 @@
 namespace ttrace {
 namespace {
 
-/// The modules with weights that a chunk called.
+/// What a chunk of one rank did.
 struct Route {
-  std::string_view first;
-  std::string_view last;
-  std::set<std::string_view> all;
+  std::string_view first;              ///< The first module with weights that it called.
+  std::set<std::string_view> modules;  ///< All those.
+  /// The checksums of what it took and gave, of floating tensors only.
+  std::set<std::uint64_t> inputs;
+  std::set<std::uint64_t> outputs;
 
-  /// Replicas may take different branches, and the stages of a pipeline may share a tied module.
-  [[nodiscard]] bool is_like(const Route& other) const {
-    if (first == other.first || last == other.last) return true;
-    const auto shared =
-        std::ranges::count_if(all, [&](std::string_view name) { return other.all.contains(name); });
-    return 2 * shared > std::min(std::ssize(all), std::ssize(other.all));
+  /// Replicas may take different branches, and the stages of a pipeline may share a module.
+  [[nodiscard]] bool is_replica_of(const Route& other) const {
+    const auto meet = [](const auto& some, const auto& others) {
+      return std::ranges::any_of(some, [&](const auto& item) { return others.contains(item); });
+    };
+    return meet(modules, other.modules) && inputs.empty() == other.inputs.empty() &&
+           !meet(inputs, other.outputs) && !meet(outputs, other.inputs);
   }
 };
 
@@ -34,9 +37,20 @@ std::map<int, Route> routes_of(const TraceFile& file) {
   for (const Call& call : file.calls()) {
     Route& route = routes[call.chunk];
     if (call.recomputed || !owners.contains(call.module)) continue;
-    if (route.all.empty()) route.first = call.module;
-    route.last = call.module;
-    route.all.insert(call.module);
+    if (route.modules.empty()) route.first = call.module;
+    route.modules.insert(call.module);
+  }
+  for (const Entry& record : file.records()) {
+    const Role role = record.id.role;
+    if ((role != Role::input && role != Role::output) || !is_floating(record.dtype) ||
+        record.bytes() == 0) {
+      continue;
+    }
+    if (const Call& call = file.calls()[static_cast<std::size_t>(record.call_row)];
+        call.parent < 0) {
+      Route& route = routes[call.chunk];
+      (role == Role::input ? route.inputs : route.outputs).insert(record.checksum);
+    }
   }
   return routes;
 }
@@ -48,7 +62,7 @@ class Leaders {
     const auto [known, added] = by_first_.try_emplace({chunk, route.first}, rank);
     if (!added) return known->second;
     for (const auto& [other, leader] : routes_[chunk]) {
-      if (route.is_like(other)) return known->second = leader;
+      if (route.is_replica_of(other)) return known->second = leader;
     }
     routes_[chunk].emplace_back(std::move(route), rank);
     return rank;

@@ -15,8 +15,9 @@ struct Pipeline {
   std::vector<int> lane_of;                     ///< By rank.
 };
 
-/// Takes the stages that a framework declares. Otherwise, ranks that call unlike modules with
-/// weights are in different stages, which follow each other in the order of chunks and ranks.
+/// Takes the stages that a framework declares. Otherwise, ranks whose first module with weights
+/// differs are in different stages, unless they share a module and neither feeds the other. Stages
+/// follow each other in the order of chunks and ranks.
 [[nodiscard]] Pipeline find_pipeline(std::span<const TraceFile> files);
 
 /// For each row of a file's calls, the row of its first pass: its own, unless it is a

@@ -86,21 +86,23 @@ std::optional<BrokenPremise> check_overflow(const Step& step) {
 
 /// NaN matches NaN, so such a run would match whatever led up to it.
 std::optional<BrokenPremise> check_results(const Step& step) {
-  const Outcome* lost = nullptr;
+  const Outcome* largest = nullptr;
   for (const Outcome& outcome : step.outcomes) {
     if (outcome.state == Outcome::State::failed) return std::nullopt;
-    if (outcome.id().role != Role::output || !outcome.fit ||
-        !is_floating(outcome.tensor().dtype()) ||
-        step.reference.call(outcome.tensor().call).parent >= 0) {
-      continue;
+    if (outcome.id().role == Role::output && outcome.fit && is_floating(outcome.tensor().dtype()) &&
+        step.reference.call(outcome.tensor().call).parent < 0 &&
+        outcome.fit->statistics().count >
+            (largest != nullptr ? largest->fit->statistics().count : 0)) {
+      largest = &outcome;
     }
-    if (outcome.fit->statistics().reference_norm > 0) return std::nullopt;
-    if (!is_finite(outcome.tensor())) lost = &outcome;
   }
-  if (lost == nullptr) return std::nullopt;
+  if (largest == nullptr || largest->fit->statistics().reference_norm > 0 ||
+      !is_all_nan(largest->tensor())) {
+    return std::nullopt;
+  }
   return BrokenPremise{
-      {fmt::format("the reference's results are not finite in step {}", step.reference.step()),
-       {fmt::format("{} holds nothing but NaN, infinity or zero", to_string(lost->id()))},
+      {fmt::format("the reference's result is not finite in step {}", step.reference.step()),
+       {fmt::format("{} holds nothing but NaN", to_string(largest->id()))},
        "make the reference's step compute finite numbers, and record it again"}};
 }
 

@@ -32,6 +32,11 @@ double similarity(std::vector<float> a, std::vector<float> b, bool floating) {
   return a == b ? std::max(share, 0.5) : share;
 }
 
+/// A row that is all padding only fills its batch up.
+bool is_dummy(const Sample& sample, const Batches& batches) {
+  return sample.span.size() == 0 && batches.cells[sample.cell].length > 0;
+}
+
 class Matcher {
  public:
   Matcher(const Contents& reference, const Contents& candidate)
@@ -76,7 +81,7 @@ class Matcher {
     for (std::size_t r = 0; r < partner_.size(); ++r) {
       const Sample& sample = map.reference.samples[r];
       if (partner_[r] == kNone) {
-        map.lost.push_back(sample);
+        if (!is_dummy(sample, map.reference)) map.lost.push_back(sample);
       } else {
         auto& [ours, theirs] = map.pairs.emplace_back(sample, map.candidate.samples[partner_[r]]);
         if (ours.span.size() != theirs.span.size())
@@ -85,7 +90,7 @@ class Matcher {
       }
     }
     for (std::size_t c = 0; c < taken_.size(); ++c) {
-      if (taken_[c]) continue;
+      if (taken_[c] || is_dummy(map.candidate.samples[c], map.candidate)) continue;
       map.extra.push_back(map.candidate.samples[c]);
       map.repeated += paired.contains(map.extra.back().key) ? 1 : 0;
     }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <cstring>
 #include <set>
 
@@ -90,6 +91,14 @@ bool is_constant(const Tensor& tensor) {
 }
 
 bool is_finite(const Tensor& tensor) { return holds_throughout(tensor.shards, all_finite); }
+
+bool is_all_nan(const Tensor& tensor) {
+  return holds_throughout(tensor.shards, [](Values values, std::int64_t count) {
+    std::vector<double> wide(static_cast<std::size_t>(count));
+    widen(values, wide);
+    return std::ranges::all_of(wide, [](double value) { return std::isnan(value); });
+  });
+}
 
 bool is_zero(std::span<const Shard> shards) {
   return holds_throughout(shards, [](Values values, std::int64_t count) {

@@ -38,6 +38,17 @@ std::size_t first_use(const Step& step, std::string module) {
   });
 }
 
+/// A tied weight is stored under one of its names, and used under all.
+std::size_t first_use_by_any_name(const Step& step, const Finding& finding) {
+  constexpr std::string_view kAlias = "alias:";
+  std::size_t first = first_use(step, finding.module);
+  for (const auto& [key, name] : step.reference.files().front().header().facts) {
+    if (key.starts_with(kAlias) && name == finding.subject)
+      first = std::min(first, first_use(step, key.substr(kAlias.size())));
+  }
+  return first;
+}
+
 /// Padding changes nothing until an activation has it too, as the logits have a vocabulary's.
 std::size_t first_padded(const Step& step) {
   return first_outcome(step, [&](const Outcome& outcome) {
@@ -62,7 +73,7 @@ std::size_t first_downstream(const Step& step, const Finding& finding, std::size
                     }));
   }
   if (finding.phase == Phase::setup || role == Role::weight || role == Role::buffer)
-    return first_use(step, finding.module);
+    return first_use_by_any_name(step, finding);
   // Clipping passes one gradient's fault on to all.
   const auto norm = first_outcome(step, [&](const Outcome& outcome) {
     return outcome.id().role == Role::grad_norm && outcome.state == State::failed;

@@ -134,7 +134,7 @@ inline std::int64_t drop_disagreeing(std::span<const GuidePair> guides, std::int
 inline std::int64_t drop_fills(double limit, std::size_t size, Chunk& rs, Chunk& cs) {
   std::int64_t dropped = 0;
   for (std::size_t i = 0; i < size; ++i) {
-    if (!(rs[i] <= limit && cs[i] <= limit)) continue;
+    if (!((rs[i] >= limit && cs[i] >= limit) || (rs[i] <= -limit && cs[i] <= -limit))) continue;
     rs[i] = cs[i] = 0;
     ++dropped;
   }

@@ -121,7 +121,7 @@ void write_text(const fs::path& path, std::string_view text) {
   std::error_code error;
   const auto status = fs::symlink_status(path, error);
   const bool in_place = fs::exists(status) && !fs::is_regular_file(status);
-  const fs::path first = in_place ? path : fs::path(path.string() + ".tmp");
+  const fs::path first = in_place ? path : fs::path(path.string() + ".ttrace-tmp");
   // It may stand for a log, which must keep what it has.
   const bool stream = in_place && path.string().starts_with("/dev/");
   std::ofstream file(first, std::ios::binary | (stream ? std::ios::app : std::ios::trunc));

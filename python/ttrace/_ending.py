@@ -5,15 +5,12 @@ import functools
 import os
 import sys
 import traceback
-from types import CodeType
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from ttrace._trace import notice
-
-_LIBRARIES = ("contextlib", "torch", "ttrace")
 
 # A script may do all its training inside an `except` clause.
 _handled_before: BaseException | None = None
@@ -35,7 +32,6 @@ def guard_checkpoints(roots: list[nn.Module]) -> None:
     for root in roots:
         root.register_state_dict_pre_hook(_refuse_last_checkpoint)
     _guard_torch_save()
-    _guard_open()
 
 
 def _refuse_last_checkpoint(*_: Any) -> None:
@@ -47,37 +43,13 @@ def _refuse_last_checkpoint(*_: Any) -> None:
 
 
 def _guard_torch_save() -> None:
-    """It opens its file in C++."""
+    """A script may also save what it has failed to find, as for a cache."""
     save = torch.save
 
     @functools.wraps(save)
     def guarded_save(*args: Any, **kwargs: Any) -> None:
-        _refuse_last_checkpoint()
+        if not isinstance(sys.exc_info()[1], (FileNotFoundError, LookupError, StopIteration)):
+            _refuse_last_checkpoint()
         save(*args, **kwargs)
 
     torch.save = guarded_save
-
-
-def _guard_open() -> None:
-    """Libraries write files as they handle exceptions of their own, and scripts append to logs.
-    So this is only about new contents, and exceptions that have reached the training loop."""
-    pid = os.getpid()
-    loop: set[CodeType] = {
-        frame.f_code
-        for frame, _ in traceback.walk_stack(sys._getframe())
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
-    }
-
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or os.getpid() != pid:
-            return
-        path, mode, _ = arguments
-        _, exception, frames = sys.exc_info()
-        if isinstance(path, int) or path == os.devnull or isinstance(exception, StopIteration):
-            return
-        if {"w", "x"} & set(mode or "") and any(
-            frame.f_code in loop for frame, _ in traceback.walk_tb(frames)
-        ):
-            _refuse_last_checkpoint()
-
-    sys.addaudithook(audit)

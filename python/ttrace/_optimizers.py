@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,8 @@ from ttrace import _megatron, _pytorch
 from ttrace._model import Model, Weight
 from ttrace._native import capture
 from ttrace._patch import Shield, patched
+
+_have_stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass
@@ -69,8 +72,9 @@ class OptimizerHooks:
             undo.enter_context(patched(optimizer, "step", self._around(optimizer, shield)))
         else:
             # The script may update by hand what no optimizer steps, as from a flat shard or by a
-            # broadcast. One that has stepped before is trusted to do so again.
-            held = _held_by(optimizer) if optimizer is not None and optimizer.state else set()
+            # broadcast. One that has stepped in an earlier block is trusted to do so again.
+            trusted = optimizer is not None and _have_stepped.get(id(optimizer)) is optimizer
+            held = _held_by(optimizer) if trusted else set()
             self._starts = {
                 key: self._tracer.snapshot(weight.tensor)
                 for key, weight in self._waiting.items()
@@ -150,6 +154,8 @@ class OptimizerHooks:
         if not self._stepped:
             return
         self._on_step()
+        if isinstance(optimizer, torch.optim.Optimizer):
+            _have_stepped[id(optimizer)] = optimizer
         if _megatron.is_optimizer(optimizer):
             self.facts["loss_scale"] = repr(float(optimizer.get_loss_scale()))
         elif (scale := getattr(optimizer, "grad_scale", None)) is not None:

@@ -36,14 +36,15 @@ class Model(nn.Module):
         x = self.embedding(ids)
         x = (self.other if task else self.first)(x).tanh()
         if CANDIDATE and has("fault"):
-            x = -3 * x
+            x = torch.where(ids[..., None] > 3, -3 * x, x)  # Not where any mask hides it.
         if CANDIDATE and has("fp8"):
             x.detach().to(torch.float8_e4m3fn)
         y = self.head(self.second(x).tanh())
         if CANDIDATE and has("shifted"):
             y = y + 0.1 * torch.linspace(-1, 1, CLASSES)
         if has("filled"):
-            y = y.masked_fill(torch.arange(CLASSES) >= CLASSES - 2, -1e9)
+            fill = 5e3 if has("mildly") else -1e9
+            y = y.masked_fill(torch.arange(CLASSES) >= CLASSES - 2, fill)
         if has("nan"):
             y = y * float("nan")
         return (y, 2 * y) if CANDIDATE and has("extra-output") else (y,)
@@ -61,7 +62,7 @@ class Tasks(Model):
 def masks(has, ids):
     if has("additive-mask"):
         return torch.where(ids == 0, -1e4, 0.0)
-    return (ids == 0).long() if has("inverted-mask") else None
+    return (ids <= 3).long() if has("inverted-mask") else None
 
 
 def reduce_gradients(model, has):
@@ -94,6 +95,8 @@ def make_optimizer(model, has):
         held = [parameter for parameter in held if parameter is not model.second.weight]
     if has("shared-out"):
         held = held[RANK::RANKS]
+    if has("two-forgotten") and CANDIDATE:
+        del held[RANK]
     if has("outside"):
         held.append(nn.Parameter(torch.ones(3)))
     wrong = CANDIDATE and has("wrong-adam")
@@ -104,11 +107,12 @@ def run(folder, has):
     torch.manual_seed(0)
     model = (Tasks if has("tasks") else Model)(has)
     optimizer = make_optimizer(model, has)
-    for step in range(2):
+    for step in range(1 if has("one-step") else 2):
         ids = torch.randint(1, 50, (8, 12), generator=torch.Generator().manual_seed(step))
         ids[1::2, -3:] = 0
         parts = list(enumerate(ids.chunk(2)))[RANK::RANKS]
-        with ttrace.trace(model, None if has("outside") else optimizer, path=folder):
+        named = None if has("outside") else optimizer
+        with ttrace.trace(model, named, path=folder, steps="0:1" if has("one-step") else None):
             model.zero_grad()
             for number, part in parts:
                 y = model(part, masks(has, part), number if has("tasks") else 0)[0]

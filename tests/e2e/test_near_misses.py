@@ -24,6 +24,7 @@ MATCHES = [
     ("wrong-gradient", HEAD, "on purpose"),
     ("padded+forward", "", "taken for padding"),
     ("extra-output", "", "only the candidate has <model>:output(1)"),
+    ("two-forgotten+one-step", "", "taken for a sharded optimizer"),
     ("fp8", "", "the candidate casts to FP8"),
     ("outside", "", "1 tensor(s) that are no parameters"),
 ]
@@ -38,6 +39,7 @@ FINDINGS = [
     ("other-bias+fault", SECOND, "", "forward", [0, 1]),
     ("wrong-gradient+wrong-adam", HEAD, "embedding", "optimizer", [0, 1]),
     ("filled+shifted", "", "", "forward", [0, 1]),
+    ("filled+mildly+shifted+forward", "", "", "forward", [0, 1]),
     ("wrong-adam", "ignore: ['*:state']", "embedding", "optimizer", [0, 1]),
     ("additive-mask+fault+forward", "", "", "forward", [0, 1]),
     ("inverted-mask+fault+forward", "", "", "forward", [0, 1]),

@@ -90,14 +90,16 @@ FUSED_DROPOUT = """
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            rates = [float(rate) for rate in sys.argv[1:]]
+            rates = [float(rate) for rate in sys.argv[1:3]]
             self.attention = nn.MultiheadAttention(16, 2, rates[0])
             self.memory = nn.LSTM(16, 16, 2, dropout=rates[1])
+            self.dropout = nn.Dropout(0.2)
 
         def forward(self, x):
-            return self.memory(self.attention(x, x, x, need_weights=False)[0])[0]
+            x = self.attention(x, x, x, need_weights="eager" in sys.argv)[0]
+            return self.memory(self.dropout(x))[0]
 
-    model, x = Model(), torch.randn(8, 4, 16)
+    model, x = Model(), torch.randn(24, 4, 16)
     torch.manual_seed(os.getpid())
     with ttrace.trace(model):
         model(x).square().mean().backward()
@@ -105,7 +107,13 @@ FUSED_DROPOUT = """
 
 
 @pytest.mark.parametrize(
-    ("rates", "module"), [("0.1 0.1", None), ("0.9 0.1", "attention"), ("0.1 0", "memory")]
+    ("rates", "module"),
+    [
+        ("0.1 0.1 eager", None),
+        ("0.3 0.1 eager", "attention"),
+        ("0.9 0.1", "attention"),
+        ("0.1 0", "memory"),
+    ],
 )
 def test_dropout_inside_one_op_must_have_the_references_rate(lab, script, rates, module):
     commands = (lab.command(script(FUSED_DROPOUT), 1, flags) for flags in ("0.1 0.1", rates))
@@ -114,3 +122,56 @@ def test_dropout_inside_one_op_must_have_the_references_rate(lab, script, rates,
         result.matches()
     else:
         result.blames(module, "forward")
+
+
+def test_a_waived_rate_of_dropout_does_not_hide_another(lab, script):
+    commands = (lab.command(script(FUSED_DROPOUT), 1, flags) for flags in ("0.1 0.1", "0.2 0.5"))
+    rules = lab.rules("waive: [{module: attention, reason: on purpose}]")
+    result = lab.check(*commands, "--no-calibrate", "--no-narrow", "--steps", "0:1", *rules)
+    result.blames("memory", "forward")
+    assert len(result.report["waived"]) == 1 and "matched nothing" not in result.text
+
+
+SHARING_STAGES = """
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.shared = (nn.Linear(16, 16) for _ in range(3))
+
+        def forward(self, x):
+            for layer in (self.first, self.second)[rank::ranks]:
+                x = self.shared(layer(x).tanh())
+            return x
+
+    model = Model()
+    model.shared.requires_grad_(False)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(2):
+        x = torch.randn(8, 16, requires_grad=rank == 1)
+        with ttrace.trace(model, optimizer):
+            optimizer.zero_grad()
+            if rank == 1:
+                dist.recv(x.detach(), 0)
+            y = model(x)
+            if rank < ranks - 1:
+                dist.send(y.detach(), 1)
+                dist.recv(gradient := torch.empty_like(y), 1)
+                y.backward(gradient)
+            else:
+                y.square().mean().backward()
+            if rank == 1:
+                dist.send(x.grad, 0)
+            optimizer.step()
+    dist.barrier()
+"""
+
+
+def test_stages_that_share_a_module_and_hold_the_whole_model_are_not_taken_for_replicas(
+    lab, script
+):
+    lab.versus(script(SHARING_STAGES), "", 2, "", calibrate=False).matches()

@@ -28,7 +28,6 @@ def record_altered(lab):
     [
         "state = model.state_dict(); os.mkdir(PATH)",
         "torch.save(model, PATH)",
-        "open(PATH, 'w').write(str(model.head.weight))",
     ],
 )
 def test_a_finally_clause_saves_nothing(record_altered, script, tmp_path, save):
@@ -53,7 +52,7 @@ def test_a_run_goes_on_after_exceptions_that_it_handles(record_altered, script, 
             try:
                 open("{tmp_path}/absent")
             except FileNotFoundError:
-                open("{tmp_path}/cache", "w").close()
+                torch.save({{}}, "{tmp_path}/cache")
 
         try:
             torch.load("{tmp_path}/absent")

@@ -95,3 +95,10 @@ def test_a_report_replaces_no_file_that_the_command_reads(tmp_path, call):
     before = contents(tmp_path)
     refuses(ttrace(*call.split(), cwd=tmp_path), "which this command reads")
     assert contents(tmp_path) == before
+
+
+def test_overwrite_clears_what_a_killed_recording_left(tmp_path):
+    (tmp_path / "plan.h5.part").write_bytes(b"\x89HDF\r\n\x1a\n")
+    (tmp_path / "calibration.json").touch()
+    refuses(ttrace("record", "--overwrite", tmp_path, "--", "true"), "wrote no trace")
+    assert not {"plan.h5.part", "calibration.json"} & {path.name for path in tmp_path.iterdir()}

@@ -29,7 +29,7 @@ struct Operands {
   std::span<const Addend> candidate;
   std::span<const GuidePair> guides;
   std::optional<DType> round_reference;  ///< The reference's sum is first rounded to this format.
-  /// An element takes no part if both sides are at most this.
+  /// An element takes no part if both sides are at least this, or both at most its negative.
   std::optional<double> fill_limit;
 };
 
