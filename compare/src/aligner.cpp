@@ -86,6 +86,20 @@ std::vector<Guess> follow_rule(Guess coarse, Split rule, std::size_t dims) {
   return {std::move(coarse)};
 }
 
+/// Into how many parts a guess cuts each dim.
+std::map<int, int> parts_by_dim(const Guess& guess) {
+  std::map<int, int> parts;
+  for (const auto& [size, split] : guess.factors) {
+    if (split.cuts()) parts.try_emplace(split.dim, 1).first->second *= size;
+  }
+  return parts;
+}
+
+bool have_one_shape(const std::vector<Shard>& shards) {
+  return std::ranges::all_of(
+      shards, [&](const Shard& shard) { return shard.record->shape == shards[0].record->shape; });
+}
+
 /// Only shapes that `fit` are refined and kept, since many ranks can be read in very many ways.
 template <typename Fits>
 std::vector<Family> families(const Groups& groups, Trust trust, Freedom freedom,
@@ -102,12 +116,20 @@ std::vector<Family> families(const Groups& groups, Trust trust, Freedom freedom,
   std::vector<Family> found;
   std::size_t total = 0;
   const int count = count_positions(free_positions(*first, trust));
+  // Even shards make up the same shape in any order, so one guess that misfits rules out its like.
+  const bool even = !rule && std::ranges::all_of(groups, have_one_shape);
+  std::set<std::map<int, int>> misfits;
   for (Guess& coarse : coarse_guesses(count, std::max<std::size_t>(local.size(), rule ? 1 : 0))) {
+    if (misfits.contains(parts_by_dim(coarse))) continue;
     coarse.trust = trust;
     auto guesses = rule ? follow_rule(coarse, *rule, local.size()) : std::vector{coarse};
     auto outlines =
         guesses.empty() ? std::nullopt : outline_all(groups, like_previous, guesses.front());
-    if (!outlines || !fit(*outlines)) continue;
+    if (!outlines) continue;
+    if (!fit(*outlines)) {
+      if (even) misfits.insert(parts_by_dim(coarse));
+      continue;
+    }
     if (!rule) guesses = refinements(coarse, local, freedom);
     total += guesses.size();
     if (total > kMostGuesses) throw TooManyGuesses();

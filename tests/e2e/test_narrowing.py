@@ -1,6 +1,5 @@
 """`check` goes from a divergence to the module, the line and the cause."""
 
-
 import pytest
 from harness import MEGATRON
 from zoo import ZOO

@@ -1,6 +1,5 @@
 """The examples with real CUDA kernels and NCCL, against one GPU."""
 
-
 import pytest
 import torch
 from harness import JOBS, MEGATRON
