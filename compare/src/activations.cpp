@@ -22,6 +22,10 @@ constexpr double kLeastFilledSize = 30;
 
 bool passes(const std::optional<Fit>& fit) { return fit && fit->passes(); }
 
+double size_of_element(const Statistics& s) {
+  return s.reference_norm / std::sqrt(static_cast<double>(std::max<std::int64_t>(s.count, 1)));
+}
+
 int slices_of(const Fit& fit, const Tensor& candidate) {
   int slices = 1;
   for (const auto& [size, split] : fit.hypothesis.candidate.factors)
@@ -147,7 +151,7 @@ void ActivationJudge::allow_for_kinks(Outcome& outcome, Search mode) {
 void ActivationJudge::look_past_fills(Outcome& outcome, Search mode) {
   const Statistics all = outcome.fit.value().statistics();
   if (!is_floating(outcome.tensor().dtype()) || all.reference_norm < kFillLimits.front() ||
-      all.reference_norm < kLeastFilledSize * std::sqrt(static_cast<double>(all.count))) {
+      size_of_element(all) < kLeastFilledSize) {
     return;
   }
   Question question = outcome.question;
@@ -155,6 +159,10 @@ void ActivationJudge::look_past_fills(Outcome& outcome, Search mode) {
     question.options.fill_limit = limit;
     return step_.aligner.test(question, outcome.fit.value().hypothesis).value();
   };
+  // A few rows show most tensors to be large throughout, which spares them a second pass.
+  question.options.probe = true;
+  if (size_of_element(below(kFillLimits.front()).statistics()) > size_of_element(all) / 3) return;
+  question.options.probe = false;
   for (const double limit : kFillLimits) {
     Fit fit = below(limit);
     const Statistics rest = fit.statistics();

@@ -24,6 +24,7 @@ void fail() {
     return 0;
   };
   H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, keep_innermost, &reason);
+  H5Eclear2(H5E_DEFAULT);
   // A failed system call comes with a dump of its arguments, of which one part is of use.
   const std::string marker = "error message = '";
   if (const auto found = reason.find(marker); found != std::string::npos) {

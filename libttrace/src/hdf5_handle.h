@@ -32,7 +32,8 @@ class Handle {
     return *this;
   }
   ~Handle() {
-    if (id_ >= 0) H5Idec_ref(id_);
+    // The library leaks the errors that a thread leaves behind when it ends.
+    if (id_ >= 0 && H5Idec_ref(id_) < 0) H5Eclear2(H5E_DEFAULT);
   }
 
   /// Closing writes to the file, so a writer must learn whether it worked.
