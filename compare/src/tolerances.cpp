@@ -122,7 +122,7 @@ LimitsOf Tolerances::bounded(double difference_norm, DType reference, DType cand
 /// A table of positions or angles is made from integers alone, and no gradient comes back to it.
 /// So the rest of the model's round-off never reaches it, and its own format is all that counts.
 std::optional<DType> Tolerances::format_of_table(const Tensor& tensor) const {
-  if (tensor.id.role != Role::output) return std::nullopt;
+  if (tensor.id.role != Role::output || tensor.call < 0) return std::nullopt;
   const CallNode& call = reference_.call(tensor.call);
   const Tensor* theirs = candidate_.find(tensor.id);
   const auto computed_upon = [](const Tensor* other) {

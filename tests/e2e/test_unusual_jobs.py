@@ -175,3 +175,26 @@ def test_stages_that_share_a_module_and_hold_the_whole_model_are_not_taken_for_r
     lab, script
 ):
     lab.versus(script(SHARING_STAGES), "", 2, "", calibrate=False).matches()
+
+
+def test_a_recomputation_is_checked_in_a_module_that_the_reference_lacks(lab, script):
+    path = script("""
+        from torch.utils.checkpoint import checkpoint
+
+        class Drifting(nn.Module):
+            calls = 0
+
+            def forward(self, x):
+                self.calls += 1
+                return x * self.calls
+
+        drifting = model.layers[0][1].drifting = Drifting()
+        if "recompute" in sys.argv:
+            model.layers[0][1].forward = lambda x: checkpoint(
+                lambda x: drifting(x).tanh(), x, use_reentrant=True
+            )
+        with ttrace.trace(model, optimizer):
+            train_step()
+    """)
+    result = lab.versus(path, "", 1, "recompute", calibrate=False)
+    result.blames("layers.0.1.drifting", "backward", "recompute-differs")
