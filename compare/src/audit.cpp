@@ -81,8 +81,7 @@ class Audit {
     }
     if (!(replicas && agreement.differing > 0) && !(shards && same)) return std::nullopt;
 
-    const std::string& module =
-        step_.candidate.call(step_.candidate.call(masks.call).parent).module;
+    const std::string module = step_.candidate.module_of(author_of(step_.candidate, masks));
     const std::string ranks = describe_ranks({ours.rank, theirs.rank});
     return Finding{
         .module = module,

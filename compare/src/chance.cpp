@@ -14,7 +14,7 @@ using State = Outcome::State;
 constexpr double kSameMask = 0.03;
 
 std::string owner_of(const Catalog& catalog, const Tensor& mark) {
-  const std::string& module = catalog.call(catalog.call(mark.call).parent).module;
+  const std::string module = catalog.module_of(author_of(catalog, mark));
   return module.empty() ? "the model" : module;
 }
 
