@@ -136,7 +136,7 @@ def test_a_bad_call_says_what_to_do(tmp_path, options, words):
 
 
 def test_every_rank_gets_the_error_that_the_first_finds(lab, script, tmp_path):
-    (tmp_path / "run.json").touch()
+    (tmp_path / "run.json").write_text('{"mine": 1}')
     path = script(f"""
         torch.distributed.init_process_group("gloo")
         try:
