@@ -4,22 +4,22 @@
 #include <algorithm>
 #include <exception>
 
-#include "ttrace/team.h"
+#include "ttrace/communicator.h"
 
 namespace ttrace {
 namespace {
 
 /// MPI ends the whole job if a call fails.
-class MpiTeam final : public Team {
+class MpiCommunicator final : public Communicator {
  public:
-  MpiTeam() {
+  MpiCommunicator() {
     int provided = 0;
     MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
     MPI_Comm_size(MPI_COMM_WORLD, &size_);
   }
 
-  ~MpiTeam() override {
+  ~MpiCommunicator() override {
     // A rank that fails alone must not wait here. When it exits, the launcher ends the others.
     if (std::uncaught_exceptions() > 0) return;
     MPI_Barrier(MPI_COMM_WORLD);
@@ -29,13 +29,13 @@ class MpiTeam final : public Team {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return size_; }
 
-  void add(std::span<double> values) override {
+  void all_reduce_sum(std::span<double> values) override {
     in_parts(values, [](void* data, int count) {
       MPI_Allreduce(MPI_IN_PLACE, data, count, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
     });
   }
 
-  void keep_largest(std::span<std::int64_t> values) override {
+  void all_reduce_max(std::span<std::int64_t> values) override {
     in_parts(values, [](void* data, int count) {
       MPI_Allreduce(MPI_IN_PLACE, data, count, MPI_INT64_T, MPI_MAX, MPI_COMM_WORLD);
     });
@@ -63,4 +63,4 @@ class MpiTeam final : public Team {
 }  // namespace
 }  // namespace ttrace
 
-extern "C" ttrace::Team* ttrace_join_mpi() { return new ttrace::MpiTeam; }
+extern "C" ttrace::Communicator* ttrace_join_mpi() { return new ttrace::MpiCommunicator; }

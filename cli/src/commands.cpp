@@ -8,7 +8,7 @@
 #include "follow_up.h"
 #include "gate_file.h"
 #include "job.h"
-#include "mpi_team.h"
+#include "mpi_communicator.h"
 #include "record.h"
 #include "ttrace/agree.h"
 #include "ttrace/mapping.h"
@@ -143,41 +143,41 @@ int run_record(const Arguments& arguments) {
 int run_compare(const Arguments& arguments) {
   std::vector<fs::path> inputs = {arguments.reference, arguments.candidate};
   if (arguments.settings.contains("rules")) inputs.emplace_back(arguments.settings.at("rules"));
-  std::unique_ptr<Team> mpi;
+  std::unique_ptr<Communicator> mpi;
   try {
-    mpi = join_mpi_team(arguments.mpi);
+    mpi = join_mpi_communicator(arguments.mpi);
   } catch (const Error&) {
     arguments.reports.begin(false, inputs);  // An earlier verdict must not stay in them.
     throw;
   }
   // mpirun gives its ranks a terminal, even a lone one, wherever its own output goes.
   if (mpi || std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr) ::setenv("NO_COLOR", "1", 1);
-  Team& team = mpi ? *mpi : no_team();
-  const bool speaks = team.rank() == 0;
-  agree(team, [&] {
+  Communicator& communicator = mpi ? *mpi : single_process();
+  const bool speaks = communicator.rank() == 0;
+  agree(communicator, [&] {
     if (speaks) arguments.reports.begin(false, inputs);
   });
   Report report;
   try {
     CompareOptions options{.threads = mpi ? std::max(arguments.threads, 1) : arguments.threads,
-                           .team = &team};
+                           .communicator = &communicator};
     std::string rules;
-    agree(team, [&] {
+    agree(communicator, [&] {
       options.rules = rules_of(arguments);
       if (mpi) rules = setting(arguments, "rules", read_text).value_or("");
       options.steps = setting(arguments, "steps", parse_step_range);
       options.false_alarm_rate =
           setting(arguments, "false-alarm-rate", parse_rate).value_or(kDefaultFalseAlarmRate);
     });
-    expect_same(team, rules, "rules");
+    expect_same(communicator, rules, "rules");
     report = compare(arguments.reference, arguments.candidate, options);
   } catch (const Error& error) {
     report.problem = error.problem();
   }
   if (!environment_variable("TTRACE_PROFILE").empty())
-    say(fmt::format("rank {} of {} read {} bytes of values", team.rank(), team.size(),
-                    bytes_read()));
-  agree(team, [&] {
+    say(fmt::format("rank {} of {} read {} bytes of values", communicator.rank(),
+                    communicator.size(), bytes_read()));
+  agree(communicator, [&] {
     if (speaks) deliver(arguments.reports, report, report.verdict);
   });
   return static_cast<int>(report.verdict);

@@ -103,7 +103,7 @@ void ActivationJudge::begin_backward() {
     Question question{tensor,
                       other,
                       {.scale = 1 / factors.usual()},
-                      [](const Statistics&) { return Limits{}; },
+                      [](const Statistics&) { return Tolerance{}; },
                       inherited_rows(tensor->call)};
     auto fit = step_.aligner.search(question, Search::closest);
     if (!fit || fit->statistics().reference_norm == 0) continue;

@@ -8,24 +8,24 @@
 namespace ttrace {
 namespace {
 
-class NoTeam final : public Team {
+class SingleProcess final : public Communicator {
  public:
   [[nodiscard]] int rank() const override { return 0; }
   [[nodiscard]] int size() const override { return 1; }
-  void add(std::span<double> /*values*/) override {}
-  void keep_largest(std::span<std::int64_t> /*values*/) override {}
+  void all_reduce_sum(std::span<double> /*values*/) override {}
+  void all_reduce_max(std::span<std::int64_t> /*values*/) override {}
   void broadcast(std::span<std::byte> /*bytes*/, int /*root*/) override {}
 };
 
 }  // namespace
 
-Team& no_team() {
-  static NoTeam team;
-  return team;
+Communicator& single_process() {
+  static SingleProcess communicator;
+  return communicator;
 }
 
-void agree(Team& team, const std::function<void()>& work) {
-  if (team.size() == 1) return work();
+void agree(Communicator& communicator, const std::function<void()>& work) {
+  if (communicator.size() == 1) return work();
   std::optional<Problem> own;
   try {
     work();
@@ -35,21 +35,21 @@ void agree(Team& team, const std::function<void()>& work) {
     own = Problem{.summary = error.what()};
   }
   // The first rank that failed, counted from the end, and whether any did not.
-  std::int64_t votes[] = {own ? team.size() - team.rank() : 0, own ? 0 : 1};
-  team.keep_largest(votes);
+  std::int64_t votes[] = {own ? communicator.size() - communicator.rank() : 0, own ? 0 : 1};
+  communicator.all_reduce_max(votes);
   if (votes[0] == 0) return;
-  const int first = team.size() - static_cast<int>(votes[0]);
+  const int first = communicator.size() - static_cast<int>(votes[0]);
   Problem problem = own.value_or(Problem{});
-  Parcel::broadcast(team, first, problem);
+  Parcel::broadcast(communicator, first, problem);
   if (votes[1] > 0)
     problem.evidence.push_back(fmt::format("rank {} met this, but not every rank did", first));
   throw Error(std::move(problem));
 }
 
-void expect_same(Team& team, const std::string& seen, const std::string& what) {
+void expect_same(Communicator& communicator, const std::string& seen, const std::string& what) {
   const auto hash = static_cast<std::int64_t>(checksum(std::as_bytes(std::span(seen))));
   std::int64_t extremes[] = {hash, ~hash};
-  team.keep_largest(extremes);
+  communicator.all_reduce_max(extremes);
   if (extremes[0] == ~extremes[1]) return;
   throw Error(fmt::format("the ranks do not all see the same {}", what), {},
               "give all ranks the same options, and folders that are shared between their nodes");

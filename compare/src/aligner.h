@@ -21,7 +21,7 @@ struct Question {
   const Tensor* reference = nullptr;
   const Tensor* candidate = nullptr;
   MeasureOptions options;
-  std::function<Limits(const Statistics&)> limits;
+  std::function<Tolerance(const Statistics&)> limits;
   const RowMap* rows = nullptr;  ///< For the tensors of an expert.
   /// Whether the two may differ in the size of one dim, beyond the paddings that are known.
   bool may_be_padded = false;
@@ -33,7 +33,7 @@ struct Fit {
   Hypothesis hypothesis;
   Alignment alignment;
   std::vector<Copy> copies;  ///< The worst first.
-  Limits limits;
+  Tolerance limits;
   double excess = 0;
 
   [[nodiscard]] bool passes() const { return excess <= 1; }

@@ -72,7 +72,9 @@ void judge_mark(Step& step, Outcome& outcome) {
   outcome.reason = "its input could not be lined up";
   if (input == nullptr || !input->fit || input->fit->hypothesis.candidate.partial()) return;
   outcome.question.rows = input->question.rows;
-  outcome.question.limits = [](const Statistics&) { return Limits{INFINITY, INFINITY, INFINITY}; };
+  outcome.question.limits = [](const Statistics&) {
+    return Tolerance{INFINITY, INFINITY, INFINITY};
+  };
   outcome.fit = step.aligner.test(outcome.question, input->fit->hypothesis);
   if (!outcome.fit) return;
   const Statistics& s = outcome.fit->statistics();
@@ -89,7 +91,7 @@ void judge_mark(Step& step, Outcome& outcome) {
   if (s.differing_rows > 0 && input->state == State::matched) {
     const auto scores = step.aligner.test(input->question, input->fit->hypothesis);
     if (scores && !only_ties_differ(scores->alignment, outcome.fit->alignment)) {
-      outcome.question.limits = [](const Statistics&) { return Limits{}; };
+      outcome.question.limits = [](const Statistics&) { return Tolerance{}; };
       outcome.fit = step.aligner.test(outcome.question, input->fit->hypothesis);
       return;
     }

@@ -16,18 +16,19 @@ namespace fs = std::filesystem;
 using State = Outcome::State;
 
 Report compare_folders(const fs::path& reference, const fs::path& folder,
-                       const CompareOptions& options, Team& team) {
-  const Crew crew(options.threads, team);
+                       const CompareOptions& options, Communicator& communicator) {
+  const Crew crew(options.threads, communicator);
   std::optional<Comparer> comparer;
   std::optional<Trace> candidate;
-  agree(team, [&] {
+  agree(communicator, [&] {
     comparer.emplace(reference, options);
     candidate.emplace(folder);
   });
   comparer->begin(candidate->run());
   comparer->heed_marks(folder);
   const auto theirs = candidate->steps();
-  expect_same(team, fmt::format("{}", fmt::join(theirs, " ")), "steps in " + folder.string());
+  expect_same(communicator, fmt::format("{}", fmt::join(theirs, " ")),
+              "steps in " + folder.string());
   for (const int number : comparer->steps()) {
     if (std::ranges::binary_search(theirs, number)) {
       comparer->add(open_together(*candidate, number));
@@ -48,8 +49,9 @@ Report compare_folders(const fs::path& reference, const fs::path& folder,
 Report compare(const fs::path& reference, const fs::path& candidate,
                const CompareOptions& options) {
   try {
-    return compare_folders(reference, candidate, options,
-                           options.team != nullptr ? *options.team : no_team());
+    return compare_folders(
+        reference, candidate, options,
+        options.communicator != nullptr ? *options.communicator : single_process());
   } catch (const Error& error) {
     return {.problem = error.problem()};
   }

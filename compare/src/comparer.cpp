@@ -68,10 +68,10 @@ void expect_one_selection(const Catalog& catalog) {
 
 std::vector<TraceFile> open_together(const Trace& trace, int step) {
   std::vector<TraceFile> files;
-  agree(Crew::current().team(), [&] { files = trace.open(step); });
+  agree(Crew::current().communicator(), [&] { files = trace.open(step); });
   std::string digests;
   for (const TraceFile& file : files) digests += std::to_string(file.digest());
-  expect_same(Crew::current().team(), digests,
+  expect_same(Crew::current().communicator(), digests,
               fmt::format("step {} in {}", step, trace.folder().string()));
   return files;
 }
@@ -84,7 +84,7 @@ Comparer::Comparer(const std::filesystem::path& reference, const CompareOptions&
 
 void Comparer::begin(const std::optional<Run>& run) {
   report_.isolated = run && run->substitution == Substitution::activations;
-  agree(Crew::current().team(), [&] {
+  agree(Crew::current().communicator(), [&] {
     setting_.emplace(Setting{
         .rules = options_.rules,
         .margins = Margins(options_.false_alarm_rate, 1),
@@ -94,7 +94,7 @@ void Comparer::begin(const std::optional<Run>& run) {
                         : std::nullopt,
         .isolation = report_.isolated});
   });
-  expect_same(Crew::current().team(),
+  expect_same(Crew::current().communicator(),
               fmt::format("{} {} {} {}", fmt::join(steps_, " "), options_.false_alarm_rate,
                           setting_->plain.has_value(), report_.isolated),
               "steps, calibration and false-alarm rate");
@@ -108,7 +108,8 @@ void Comparer::begin(const std::optional<Run>& run) {
 
 void Comparer::heed_marks(const std::filesystem::path& folder) {
   auto marked = marked_incomplete(folder);
-  expect_same(Crew::current().team(), marked ? "marked" : "", "files in " + folder.string());
+  expect_same(Crew::current().communicator(), marked ? "marked" : "",
+              "files in " + folder.string());
   if (!marked_) marked_ = std::move(marked);
 }
 
@@ -175,7 +176,7 @@ void Comparer::add_blame(Step& step) {
   if (options_.reference_ops) verify_values(ops);
   locate_operations(step, ops, report_.findings);
   // One process reads the whole tensor for a map, and only the first member renders a page.
-  if (const Crew& crew = Crew::current(); crew.held() == nullptr && crew.team().rank() == 0)
+  if (const Crew& crew = Crew::current(); crew.held() == nullptr && crew.communicator().rank() == 0)
     add_heat_maps(step, report_.findings);
 }
 

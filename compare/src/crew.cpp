@@ -13,8 +13,8 @@ thread_local Crew* serving_crew = nullptr;
 
 }  // namespace
 
-Crew::Crew(int threads, Team& team, HeldValues* held)
-    : team_(team),
+Crew::Crew(int threads, Communicator& communicator, HeldValues* held)
+    : communicator_(communicator),
       held_(held),
       workers_(threads > 0 ? threads : default_threads()),
       outer_(std::exchange(serving_crew, this)) {}
@@ -29,9 +29,9 @@ Crew& Crew::current() {
 }
 
 bool Crew::takes(std::size_t index, std::size_t count, std::span<const int> able) const {
-  const auto members = able.empty() ? static_cast<std::size_t>(team_.size()) : able.size();
+  const auto members = able.empty() ? static_cast<std::size_t>(communicator_.size()) : able.size();
   const auto turn = ((index * members / count) + passes_) % members;
-  return team_.rank() == (able.empty() ? static_cast<int>(turn) : able[turn]);
+  return communicator_.rank() == (able.empty() ? static_cast<int>(turn) : able[turn]);
 }
 
 void Crew::run(std::size_t count, std::int64_t elements,

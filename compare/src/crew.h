@@ -9,7 +9,8 @@
 
 namespace ttrace {
 
-/// Who reads the values of a comparison: this process's threads, and the other members of its team.
+/// Who reads the values of a comparison: this process's threads, and the other members of its
+/// communicator.
 ///
 /// Every member takes the same decisions from the same tables, and only the passes over values are
 /// shared out. Each pass ends with a collective that gives all members the same result. So code
@@ -18,7 +19,8 @@ class Crew {
  public:
   /// It serves the calling thread's comparisons for as long as it lives. 0 threads means the
   /// default. `held` has the values of the shards that are in no file.
-  explicit Crew(int threads, Team& team = no_team(), HeldValues* held = nullptr);
+  explicit Crew(int threads, Communicator& communicator = single_process(),
+                HeldValues* held = nullptr);
   Crew(const Crew&) = delete;
   Crew& operator=(const Crew&) = delete;
   ~Crew();
@@ -26,7 +28,7 @@ class Crew {
   /// The calling thread's crew, or else that thread alone.
   [[nodiscard]] static Crew& current();
 
-  [[nodiscard]] Team& team() const { return team_; }
+  [[nodiscard]] Communicator& communicator() const { return communicator_; }
   [[nodiscard]] HeldValues* held() const { return held_; }
 
   /// Begins a pass. Small ones go to another member each time.
@@ -43,9 +45,9 @@ class Crew {
   void remember(std::uint64_t key, std::any result);
 
  private:
-  Crew() : team_(no_team()), workers_(1), remembers_(false) {}
+  Crew() : communicator_(single_process()), workers_(1), remembers_(false) {}
 
-  Team& team_;
+  Communicator& communicator_;
   HeldValues* held_ = nullptr;
   Workers workers_;
   Crew* outer_ = nullptr;

@@ -56,7 +56,7 @@ std::optional<Fit> among_replicas(const Question& question, const Fit& fit) {
                  question.limits};
   if (const auto limit = question.replica_limit) {
     plain.options.element_floor = question.options.element_floor / question.options.scale;
-    plain.limits = [limit](const Statistics&) { return Limits{*limit, INFINITY, INFINITY}; };
+    plain.limits = [limit](const Statistics&) { return Tolerance{*limit, INFINITY, INFINITY}; };
   }
   return judge(plain, {}, std::move(own));
 }

@@ -7,22 +7,22 @@
 
 namespace ttrace {
 
-std::vector<TraceFile> HeldValues::add_step(HeldStep own, Team& team) {
+std::vector<TraceFile> HeldValues::add_step(HeldStep own, Communicator& communicator) {
   earlier_ = std::exchange(latest_, {});
   copies_.clear();
   copied_ = 0;
   const auto pool = std::make_shared<EntryPool>();
   std::vector<TraceFile> files;
-  for (int rank = 0; rank < team.size(); ++rank) {
+  for (int rank = 0; rank < communicator.size(); ++rank) {
     HeldStep other;
-    HeldStep& step = rank == team.rank() ? own : other;
-    Parcel::broadcast(team, rank, step.header, step.calls, step.records);
+    HeldStep& step = rank == communicator.rank() ? own : other;
+    Parcel::broadcast(communicator, rank, step.header, step.calls, step.records);
     const auto& records = files.emplace_back(step.header, step.calls, step.records, pool).records();
     for (std::size_t i = 0; i < records.size(); ++i) {
       Held& entry = latest_[{records[i].checksum, records[i].bytes()}];
       if (!entry.holders.empty() && entry.holders.back() == rank) continue;
       entry.holders.push_back(rank);
-      if (rank == team.rank()) entry.own = own.values.at(i);
+      if (rank == communicator.rank()) entry.own = own.values.at(i);
     }
   }
   return files;
@@ -44,16 +44,17 @@ const std::byte* HeldValues::find(const Entry& record) const {
   return copy == copies_.end() ? nullptr : copy->second.data();
 }
 
-void HeldValues::share(const Entry& record, Team& team) {
+void HeldValues::share(const Entry& record, Communicator& communicator) {
   const Held& source = held(record);
-  if (std::ssize(source.holders) == team.size() || record.bytes() == 0) return;
+  if (std::ssize(source.holders) == communicator.size() || record.bytes() == 0) return;
   const auto [copy, added] = copies_.try_emplace({record.checksum, record.bytes()});
   if (!added) return;
   copied_ += record.bytes();
   const auto size = static_cast<std::size_t>(record.bytes());
   std::vector<std::byte> bytes(size);
-  if (source.holders.front() == team.rank()) std::copy_n(source.own.get(), size, bytes.begin());
-  team.broadcast(bytes, source.holders.front());
+  if (source.holders.front() == communicator.rank())
+    std::copy_n(source.own.get(), size, bytes.begin());
+  communicator.broadcast(bytes, source.holders.front());
   if (!source.own) copy->second = std::move(bytes);
 }
 

@@ -2,8 +2,8 @@
 
 #include <map>
 
+#include "ttrace/communicator.h"
 #include "ttrace/held_step.h"
-#include "ttrace/team.h"
 #include "ttrace/trace_file.h"
 
 namespace ttrace {
@@ -16,7 +16,7 @@ class HeldValues {
   static constexpr std::int64_t kMostCopied = std::int64_t{128} << 20;
 
   /// Exchanges the tables of each rank's step and returns them by rank. A collective.
-  [[nodiscard]] std::vector<TraceFile> add_step(HeldStep own, Team& team);
+  [[nodiscard]] std::vector<TraceFile> add_step(HeldStep own, Communicator& communicator);
 
   /// Lets go of the step before the latest, which only the latest's comparison needs.
   void forget_earlier() { earlier_.clear(); }
@@ -26,7 +26,7 @@ class HeldValues {
   /// Null unless this rank holds the values or a copy.
   [[nodiscard]] const std::byte* find(const Entry& record) const;
   /// Gives every rank a copy, unless all have one. A collective.
-  void share(const Entry& record, Team& team);
+  void share(const Entry& record, Communicator& communicator);
   /// Drops the copies if they are too many. All ranks call it at the same points.
   void trim();
 

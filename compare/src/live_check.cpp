@@ -11,17 +11,18 @@ struct LiveCheck::State {
   State(const std::filesystem::path& reference, CompareOptions given)
       : options(std::move(given)), comparer(reference, options), next(comparer.steps().front()) {}
 
-  void add(HeldStep step, Team& team) {
-    agree(team, [&] {
-      if (step.header.step == next && step.header.rank == team.rank()) return;
-      throw Error(fmt::format("the live check was to get step {} of rank {}", next, team.rank()),
-                  {fmt::format("it got step {} of rank {}", step.header.step, step.header.rank)},
-                  "enter one block for each step, on every rank");
+  void add(HeldStep step, Communicator& communicator) {
+    agree(communicator, [&] {
+      if (step.header.step == next && step.header.rank == communicator.rank()) return;
+      throw Error(
+          fmt::format("the live check was to get step {} of rank {}", next, communicator.rank()),
+          {fmt::format("it got step {} of rank {}", step.header.step, step.header.rank)},
+          "enter one block for each step, on every rank");
     });
     // The job's other ranks have the other cores.
-    const Crew crew(std::max(options.threads, 1), team, &held);
+    const Crew crew(std::max(options.threads, 1), communicator, &held);
     if (next == comparer.steps().front()) comparer.begin(std::nullopt);
-    comparer.add(held.add_step(std::move(step), team));
+    comparer.add(held.add_step(std::move(step), communicator));
     held.forget_earlier();
     ++next;
   }
@@ -42,9 +43,9 @@ Steps LiveCheck::steps() const {
   return {state_->comparer.steps().front(), state_->comparer.steps().back() + 1};
 }
 
-Report LiveCheck::add(HeldStep step, Team& team) {
+Report LiveCheck::add(HeldStep step, Communicator& communicator) {
   try {
-    if (!state_->failure) state_->add(std::move(step), team);
+    if (!state_->failure) state_->add(std::move(step), communicator);
   } catch (const Error& error) {
     state_->failure = error.problem();
   }

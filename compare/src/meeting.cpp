@@ -14,7 +14,8 @@ constexpr std::size_t kFewSlots = 8;
 /// Hashes each block of a stored shard as its last element is read, when it is in the cache.
 class Hasher {
  public:
-  /// Each member of a team may read a copy of its own, and so must hash all that it has `touched`.
+  /// Each member of a communicator may read a copy of its own, and so must hash all that it has
+  /// `touched`.
   Hasher(const Shard& shard, bool touched)
       : shard_(shard),
         touched_(touched),
@@ -129,7 +130,7 @@ RunTotal compare_meeting(const Meeting& meeting, Slice window, const MeasureOpti
     std::vector<Hasher> all;
     for (const Shard* shard : shards) {
       if (shard->file->has_values() && !options.probe)
-        all.emplace_back(*shard, crew.team().size() > 1);
+        all.emplace_back(*shard, crew.communicator().size() > 1);
     }
     return all;
   };

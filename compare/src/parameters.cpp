@@ -36,7 +36,7 @@ std::optional<Fit> carried_over(const Catalog& before, const Catalog& now, Tenso
       left,
       used,
       {.rows_are_dim0 = true, .round_reference = left->dtype() != used->dtype()},
-      [](const Statistics&) { return Limits{}; }};
+      [](const Statistics&) { return Tolerance{}; }};
   return judge(question, {}, Alignment::of(std::move(*from), std::move(*to)));
 }
 
@@ -250,7 +250,7 @@ const Tensor* ParameterJudge::with_guides(const Tensor& update,
 void ParameterJudge::judge_update(Outcome& outcome) {
   Question& question = outcome.question;
   const TensorId id = outcome.id();
-  question.limits = [](const Statistics&) { return Limits{1e300, 1e300, 1e300}; };
+  question.limits = [](const Statistics&) { return Tolerance{1e300, 1e300, 1e300}; };
   fit(outcome);
   if (!outcome.fit) return;
   const Statistics whole = outcome.fit->statistics();

@@ -6,24 +6,24 @@
 #include <string>
 #include <vector>
 
+#include "ttrace/communicator.h"
 #include "ttrace/error.h"
 #include "ttrace/record.h"
-#include "ttrace/team.h"
 
 namespace ttrace {
 
-/// Carries values between the members of a team, which all run the same build.
+/// Carries values between the members of a communicator, which all run the same build.
 class Parcel {
  public:
   /// Gives every member the root's values.
   template <typename... Fields>
-  static void broadcast(Team& team, int root, Fields&... fields) {
-    Parcel parcel(team.rank() == root);
+  static void broadcast(Communicator& communicator, int root, Fields&... fields) {
+    Parcel parcel(communicator.rank() == root);
     if (parcel.packing_) parcel.all(fields...);
     auto size = parcel.bytes_.size();
-    team.broadcast(std::as_writable_bytes(std::span(&size, 1)), root);
+    communicator.broadcast(std::as_writable_bytes(std::span(&size, 1)), root);
     parcel.bytes_.resize(size);
-    team.broadcast(parcel.bytes_, root);
+    communicator.broadcast(parcel.bytes_, root);
     if (!parcel.packing_) parcel.all(fields...);
   }
 

@@ -36,7 +36,7 @@ class Pass {
     } else {
       run_in_waves(*crew_.held());
     }
-    if (crew_.team().size() > 1) pool_sums();
+    if (crew_.communicator().size() > 1) pool_sums();
     std::vector<Sums> totals(meetings_.size());
     for (const Share& share : shares_) {
       totals[share.meeting] += share.total.sums;
@@ -133,7 +133,7 @@ class Pass {
     std::vector<int> both = able.empty() ? held.holders(record) : std::vector<int>();
     std::ranges::set_intersection(able, held.holders(record), std::back_inserter(both));
     if (both.empty()) {
-      held.share(record, crew_.team());
+      held.share(record, crew_.communicator());
       return record.bytes();
     }
     able = std::move(both);
@@ -158,7 +158,7 @@ class Pass {
       }
     };
     each_number([&](auto number) { numbers.push_back(static_cast<double>(number)); });
-    if (!numbers.empty()) crew_.team().add(numbers);
+    if (!numbers.empty()) crew_.communicator().all_reduce_sum(numbers);
     auto next = numbers.begin();
     each_number([&]<typename Number>(Number& number) { number = static_cast<Number>(*next++); });
   }

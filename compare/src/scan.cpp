@@ -46,7 +46,7 @@ bool holds_throughout(std::span<const Shard> shards,
     if (!begins_well || !holds(values, stretch.size())) broken = true;
   });
   std::int64_t anywhere = broken ? 1 : 0;
-  crew.team().keep_largest({&anywhere, 1});
+  crew.communicator().all_reduce_max({&anywhere, 1});
   return anywhere == 0;
 }
 
@@ -78,7 +78,7 @@ void hash_the_rest(const TraceFile& file, Crew& crew) {
     expect_reading(tasks[i].second.size());
     file.hash_blocks(*tasks[i].first, tasks[i].second);
   });
-  crew.team().keep_largest(hashes);
+  crew.communicator().all_reduce_max(hashes);
 }
 
 }  // namespace
@@ -123,14 +123,14 @@ void verify_values(std::span<const TraceFile> files) {
     const auto hashes = file.block_hashes();
     if (hashes.empty()) continue;
     const std::vector own(hashes.begin(), hashes.end());
-    crew.team().keep_largest(hashes);
+    crew.communicator().all_reduce_max(hashes);
     hash_the_rest(file, crew);
     // Another member's sound copy of a block does not vouch for the one that this member read.
     for (std::size_t i = 0; i < own.size(); ++i) {
       if (own[i] != TraceFile::kUnhashed) hashes[i] = own[i];
     }
   }
-  agree(crew.team(), [&] {
+  agree(crew.communicator(), [&] {
     for (const TraceFile& file : files) file.verify();
   });
 }

@@ -7,7 +7,7 @@ namespace ttrace {
 Values Shard::values() const {
   if (file->has_values()) return file->values(*record);
   const Crew& crew = Crew::current();
-  crew.held()->share(*record, crew.team());
+  crew.held()->share(*record, crew.communicator());
   return own_values(crew);
 }
 

@@ -78,18 +78,19 @@ Tolerances::Tolerances(const Catalog& reference, const Catalog& candidate, const
   for (const bool backward : {false, true}) {
     const DType ours = coarsest_format(reference, backward);
     const DType theirs = coarsest_format(candidate, backward);
-    Exposure& exposure = backward ? backward_ : forward_;
-    exposure = {
+    NoiseParameters& parameters = backward ? backward_ : forward_;
+    parameters = {
         .format = coarser(ours, theirs),
         .reduction = longest_sum(reference, samples.reference),
         .ranks = static_cast<int>(std::max(reference.files().size(), candidate.files().size()))};
-    if (ours != theirs) exposure.coherent = epsilon(exposure.format) / 4;
+    if (ours != theirs) parameters.coherent = epsilon(parameters.format) / 4;
     // A cast inside a module counts if both runs make it. In the candidate alone, it is the bug.
     for (const DType hidden : {DType::f32, DType::f16, DType::bf16}) {
-      if (casts_to(reference, hidden, backward)) exposure.format = coarser(exposure.format, hidden);
+      if (casts_to(reference, hidden, backward))
+        parameters.format = coarser(parameters.format, hidden);
     }
     if (uses_fp8(reference) || uses_fp8(candidate))
-      exposure.quantized = fp8_product_error(backward);
+      parameters.quantized = fp8_product_error(backward);
   }
   for (const CallNode& call : reference.calls()) depth_ = std::max(depth_, call.depth_after);
 }
@@ -107,15 +108,15 @@ std::optional<Noise> Tolerances::measured(const TensorId& id) const {
 
 LimitsOf Tolerances::given(DType reference, DType candidate) {
   const double step = epsilon(coarser(reference, candidate));
-  return [step](const Statistics&) { return Limits{step / 2, step / 2, step}; };
+  return [step](const Statistics&) { return Tolerance{step / 2, step / 2, step}; };
 }
 
 LimitsOf Tolerances::bounded(double difference_norm, DType reference, DType candidate) {
   return [=](const Statistics& statistics) {
     const double carried =
         difference_norm == 0 ? 0 : 1.001 * difference_norm / statistics.reference_norm;
-    return Limits{carried + (epsilon(coarser(reference, candidate)) * (1 + carried)), kInfinity,
-                  kInfinity};
+    return Tolerance{carried + (epsilon(coarser(reference, candidate)) * (1 + carried)), kInfinity,
+                     kInfinity};
   };
 }
 
@@ -143,35 +144,35 @@ std::optional<DType> Tolerances::format_of_table(const Tensor& tensor) const {
 
 LimitsOf Tolerances::computed(const Tensor& tensor, double amplification,
                               const Noise& least) const {
-  if (!is_floating(tensor.dtype())) return [](const Statistics&) { return Limits{}; };
+  if (!is_floating(tensor.dtype())) return [](const Statistics&) { return Tolerance{}; };
   const Role role = tensor.id.role;
-  Exposure exposure = is_forward(role) ? forward_ : backward_;
-  exposure.depth = 2 * depth_;
+  NoiseParameters parameters = is_forward(role) ? forward_ : backward_;
+  parameters.depth = 2 * depth_;
   if (tensor.call >= 0) {
     const CallNode& call = reference_.call(tensor.call);
     const int depth =
         role == Role::input || role == Role::input_grad ? call.depth_before : call.depth_after;
-    exposure.depth = is_forward(role) ? depth : (2 * depth_) - depth;
+    parameters.depth = is_forward(role) ? depth : (2 * depth_) - depth;
   }
   if (const auto format = format_of_table(tensor);
-      format && epsilon(*format) < epsilon(exposure.format)) {
-    exposure = {.format = *format, .depth = 2, .reduction = exposure.reduction};
+      format && epsilon(*format) < epsilon(parameters.format)) {
+    parameters = {.format = *format, .depth = 2, .reduction = parameters.reduction};
   }
   const double inherited_row = is_forward(role) ? 0 : row_at_kinks_;
   return [=, noise = measured(tensor.id), &margins = margins_](const Statistics& statistics) {
     if (!noise) {
-      Noise modelled = a_priori_noise(exposure);
+      Noise modelled = a_priori_noise(parameters);
       modelled.row = std::max(modelled.row, inherited_row);
       // One flipped element of a weight can put all of the drift's error into one feature.
-      if (exposure.drift > 0 && !is_activation(role))
+      if (parameters.drift > 0 && !is_activation(role))
         modelled.row = std::max(modelled.row,
                                 modelled.error * std::sqrt(static_cast<double>(statistics.rows)));
       return margins.limits(larger(modelled.times(amplification), least), statistics);
     }
     // What was measured holds the amplification already; the floor under it does not.
     const Noise floor =
-        larger(calibrated_noise({}, exposure, statistics.count).times(amplification), least);
-    return margins.limits(larger(calibrated_noise(*noise, exposure, statistics.count), floor),
+        larger(calibrated_noise({}, parameters, statistics.count).times(amplification), least);
+    return margins.limits(larger(calibrated_noise(*noise, parameters, statistics.count), floor),
                           statistics);
   };
 }
@@ -180,7 +181,7 @@ LimitsOf Tolerances::norm(const Tensor& tensor, double error, std::int64_t count
   const double summing = 4 * epsilon(DType::f32) * std::sqrt(static_cast<double>(count));
   const double bound = (2 * error) + (2 * epsilon(backward_.format)) + summing;
   return [bound, limits = computed(tensor)](const Statistics& statistics) {
-    Limits found = limits(statistics);
+    Tolerance found = limits(statistics);
     found.error = std::min(found.error, bound);
     return found;
   };
@@ -189,9 +190,9 @@ LimitsOf Tolerances::norm(const Tensor& tensor, double error, std::int64_t count
 LimitsOf Tolerances::kinked(LimitsOf limits, double forward_error) const {
   return [limits = std::move(limits), forward_error,
           &margins = margins_](const Statistics& statistics) {
-    const Limits plain = limits(statistics);
-    const Limits jumps = margins.limits(kink_noise(forward_error, statistics.count), statistics);
-    return Limits{std::hypot(plain.error, jumps.error), plain.gain + jumps.gain, kInfinity};
+    const Tolerance plain = limits(statistics);
+    const Tolerance jumps = margins.limits(kink_noise(forward_error, statistics.count), statistics);
+    return Tolerance{std::hypot(plain.error, jumps.error), plain.gain + jumps.gain, kInfinity};
   };
 }
 
@@ -205,9 +206,9 @@ double Tolerances::agreement() const {
 }
 
 double Tolerances::expected_error() const {
-  Exposure exposure = backward_;
-  exposure.depth = 2 * depth_;
-  return a_priori_noise(exposure).error;
+  NoiseParameters parameters = backward_;
+  parameters.depth = 2 * depth_;
+  return a_priori_noise(parameters).error;
 }
 
 LimitsOf Tolerances::update(const Tensor& tensor, double looseness) const {

@@ -10,7 +10,7 @@ namespace ttrace {
 
 [[nodiscard]] bool uses_fp8(const Catalog& catalog);
 
-using LimitsOf = std::function<Limits(const Statistics&)>;
+using LimitsOf = std::function<Tolerance(const Statistics&)>;
 
 /// Applies the error model to the tensors of one step.
 class Tolerances {
@@ -75,8 +75,8 @@ class Tolerances {
   const Calibration* plain_;
   const Calibration* calibration_;
   const Margins& margins_;
-  Exposure forward_;
-  Exposure backward_;
+  NoiseParameters forward_;
+  NoiseParameters backward_;
   int depth_ = 0;
   double row_at_kinks_ = 0;
 };

@@ -9,7 +9,7 @@
 
 #include "translate.h"
 #include "ttrace/alter.h"
-#include "ttrace/group_team.h"
+#include "ttrace/group_communicator.h"
 #include "ttrace/memory_sink.h"
 #include "ttrace/shortfall.h"
 #include "ttrace/trace.h"
@@ -70,15 +70,15 @@ void bind_run(py::module_& m) {
       });
 }
 
-/// `_core` borrows the team from the capsule.
-py::capsule team_of(const c10::intrusive_ptr<c10d::ProcessGroup>& group, const std::string& device,
-                    std::chrono::milliseconds timeout) {
-  static constexpr const char* kName = "ttrace.Team";
-  auto team = group_team(group, c10::Device(device), timeout);
-  py::capsule capsule(team.get(), kName, [](PyObject* self) {
-    delete static_cast<Team*>(PyCapsule_GetPointer(self, kName));
+/// `_core` borrows the communicator from the capsule.
+py::capsule communicator_of(const c10::intrusive_ptr<c10d::ProcessGroup>& group,
+                            const std::string& device, std::chrono::milliseconds timeout) {
+  static constexpr const char* kName = "ttrace.Communicator";
+  auto communicator = group_communicator(group, c10::Device(device), timeout);
+  py::capsule capsule(communicator.get(), kName, [](PyObject* self) {
+    delete static_cast<Communicator*>(PyCapsule_GetPointer(self, kName));
   });
-  std::ignore = team.release();
+  std::ignore = communicator.release();
   return capsule;
 }
 
@@ -166,6 +166,6 @@ void bind_tracer(py::module_& m) {
 PYBIND11_MODULE(_capture, m) {
   py::register_local_exception_translator(ttrace::translate);
   ttrace::bind_run(m);
-  m.def("team_of", &ttrace::team_of);
+  m.def("communicator_of", &ttrace::communicator_of);
   ttrace::bind_tracer(m);
 }

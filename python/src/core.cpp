@@ -85,8 +85,10 @@ void bind_live(py::module_& m) {
              const auto problem = run.if_it_goes_on();
              return problem ? std::optional(incomparable(*problem)) : std::nullopt;
            })
-      .def("add", [](LiveRun& run, const py::object& step, const py::object& team) {
-        Team& ranks = team.is_none() ? no_team() : inside<Team>(team, "ttrace.Team");
+      .def("add", [](LiveRun& run, const py::object& step, const py::object& communicator) {
+        Communicator& ranks = communicator.is_none()
+                                  ? single_process()
+                                  : inside<Communicator>(communicator, "ttrace.Communicator");
         auto& held = inside<HeldStep>(step, "ttrace.HeldStep");
         return render([&] { return run.add(std::move(held), ranks); });
       });

@@ -21,8 +21,8 @@ class LiveRun {
   /// Whether nothing is wrong so far, and steps remain.
   [[nodiscard]] bool undecided() const { return matches_ && next_ < steps().end; }
 
-  [[nodiscard]] Report add(HeldStep step, Team& team) {
-    Report report = check_.add(std::move(step), team);
+  [[nodiscard]] Report add(HeldStep step, Communicator& communicator) {
+    Report report = check_.add(std::move(step), communicator);
     ++next_;
     matches_ = report.verdict == Verdict::match;
     if (undecided()) {

@@ -38,7 +38,7 @@ class Team:
         if not self._distributed:
             return None
         self._group = dist.new_group(timeout=self._timeout, group_desc="ttrace")
-        return capture.team_of(self._group, str(self._device), self._timeout)
+        return capture.communicator_of(self._group, str(self._device), self._timeout)
 
     def __enter__(self) -> None:
         pass

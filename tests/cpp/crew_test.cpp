@@ -6,7 +6,7 @@
 
 #include "scratch_folder.h"
 #include "small_traces.h"
-#include "thread_team.h"
+#include "thread_communicator.h"
 #include "ttrace/live_check.h"
 #include "ttrace/trace.h"
 
@@ -43,8 +43,9 @@ class LargeTensor : public testing::Test {
   }
 
   std::vector<Report> compare_with(int members, int threads) const {
-    return ThreadTeam::run(members, [&](Team& team) {
-      return compare(reference.path(), candidate.path(), {.threads = threads, .team = &team});
+    return ThreadCommunicator::run(members, [&](Communicator& communicator) {
+      return compare(reference.path(), candidate.path(),
+                     {.threads = threads, .communicator = &communicator});
     });
   }
 
@@ -95,11 +96,11 @@ TEST_F(LargeTensor, AFlipInAnyBlockIsDamageToEveryMemberAndNoFinding) {
 
 TEST_F(LargeTensor, TheLiveCheckSendsNoSlicesBetweenRanks) {
   std::size_t sent = 0;
-  const auto live = [&](Team& team) {
-    return LiveCheck(reference.path(), {}).add(held_step(ranks, team.rank()), team);
+  const auto live = [&](Communicator& communicator) {
+    return LiveCheck(reference.path(), {}).add(held_step(ranks, communicator.rank()), communicator);
   };
   const double stored = compare_with(1, 1).front().compared.back().statistics.error;
-  for (const Report& report : ThreadTeam::run(4, live, &sent)) {
+  for (const Report& report : ThreadCommunicator::run(4, live, &sent)) {
     ASSERT_EQ(report.verdict, Verdict::match) << summary_of(report);
     EXPECT_NEAR(report.compared.back().statistics.error / stored, 1, 1e-9);
   }
@@ -114,32 +115,32 @@ TEST_F(LargeTensor, OneRanksDamagedCopyOfTheReferenceIsNoFinding) {
   // The first element is rank 0's to compare.
   for (const char byte : {'\x41', '\x42', '\x43', '\x44'}) {
     std::fstream(path, std::ios::in | std::ios::out | std::ios::binary).seekp(offset + 3).put(byte);
-    const auto reports = ThreadTeam::run(4, [&](Team& team) {
-      return LiveCheck((team.rank() == 0 ? copy : reference).path(), {})
-          .add(held_step(ranks, team.rank()), team);
+    const auto reports = ThreadCommunicator::run(4, [&](Communicator& communicator) {
+      return LiveCheck((communicator.rank() == 0 ? copy : reference).path(), {})
+          .add(held_step(ranks, communicator.rank()), communicator);
     });
     for (const Report& report : reports) EXPECT_NE(report.verdict, Verdict::diverged);
   }
 }
 
 TEST_F(LargeTensor, RanksThatCaptureDifferentPartsNeverMatch) {
-  const auto reports = ThreadTeam::run(4, [&](Team& team) {
-    HeldStep step = held_step(ranks, team.rank());
-    if (team.rank() == 1) step.header.facts["exclude:head*"] = "2";
-    return LiveCheck(reference.path(), {}).add(std::move(step), team);
+  const auto reports = ThreadCommunicator::run(4, [&](Communicator& communicator) {
+    HeldStep step = held_step(ranks, communicator.rank());
+    if (communicator.rank() == 1) step.header.facts["exclude:head*"] = "2";
+    return LiveCheck(reference.path(), {}).add(std::move(step), communicator);
   });
   for (const Report& report : reports)
     EXPECT_TRUE(report.problem.value().summary.starts_with("the ranks of one run captured"));
 }
 
 TEST_F(LargeTensor, MembersThatSeeOtherFoldersAllRefuse) {
-  const auto reports = ThreadTeam::run(3, [&](Team& team) {
-    return compare(reference.path(), (team.rank() == 1 ? reference : candidate).path(),
-                   {.team = &team});
+  const auto reports = ThreadCommunicator::run(3, [&](Communicator& communicator) {
+    return compare(reference.path(), (communicator.rank() == 1 ? reference : candidate).path(),
+                   {.communicator = &communicator});
   });
-  const auto lost = ThreadTeam::run(3, [&](Team& team) {
-    return compare(reference.path() / (team.rank() == 2 ? "absent" : ""), candidate.path(),
-                   {.team = &team});
+  const auto lost = ThreadCommunicator::run(3, [&](Communicator& communicator) {
+    return compare(reference.path() / (communicator.rank() == 2 ? "absent" : ""), candidate.path(),
+                   {.communicator = &communicator});
   });
   for (int rank = 0; rank < 3; ++rank) {
     EXPECT_TRUE(reports[rank].problem.value().summary.starts_with("the ranks do not all see"));
@@ -174,9 +175,11 @@ TEST(LiveCheck, GivesEveryRankWhatCompareFindsInAnyLayout) {
 
     const Report stored = compare(reference.path(), candidate.path());
     EXPECT_EQ(stored.verdict, wrong ? Verdict::diverged : Verdict::match);
-    const auto reports = ThreadTeam::run(static_cast<int>(ranks.size()), [&](Team& team) {
-      return LiveCheck(reference.path(), {}).add(held_step(ranks, team.rank()), team);
-    });
+    const auto reports =
+        ThreadCommunicator::run(static_cast<int>(ranks.size()), [&](Communicator& communicator) {
+          return LiveCheck(reference.path(), {})
+              .add(held_step(ranks, communicator.rank()), communicator);
+        });
     EXPECT_EQ(findings(reports.front()), findings(stored));
     for (const Report& report : reports) EXPECT_EQ(exactly(report), exactly(reports.front()));
   }

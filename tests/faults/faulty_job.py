@@ -315,7 +315,10 @@ class DeathWhileComparing(Job):
 
     def before(self, step):
         if self.last and step == 1:
-            capture.team_of = lambda *_: (time.sleep(0.2), os.kill(os.getpid(), signal.SIGKILL))
+            capture.communicator_of = lambda *_: (
+                time.sleep(0.2),
+                os.kill(os.getpid(), signal.SIGKILL),
+            )
 
 
 class StuckDevice(Job):

@@ -26,21 +26,21 @@ constexpr std::int64_t kFewElements = 32;
 
 /// Kernels accumulate in FP32, or in FP64 if that is the format. Their round-off grows with the
 /// square root of the sum's length, and hides below the rounding of a coarser result.
-double unit(const Exposure& exposure) {
-  const double stored = epsilon(exposure.format);
+double unit(const NoiseParameters& parameters) {
+  const double stored = epsilon(parameters.format);
   const double accumulated = std::min(stored, epsilon(DType::f32));
-  return std::max(stored, accumulated * std::sqrt(static_cast<double>(exposure.reduction)));
+  return std::max(stored, accumulated * std::sqrt(static_cast<double>(parameters.reduction)));
 }
 
-double gain_floor(const Exposure& exposure) {
-  const double stored = epsilon(exposure.format);
-  const double bias = stored <= epsilon(DType::f32) ? unit(exposure) : stored / 64;
-  return std::max(bias, exposure.coherent);
+double gain_floor(const NoiseParameters& parameters) {
+  const double stored = epsilon(parameters.format);
+  const double bias = stored <= epsilon(DType::f32) ? unit(parameters) : stored / 64;
+  return std::max(bias, parameters.coherent);
 }
 
 /// A weight that has drifted moves every token the same way, so its effect does not average out.
-double drifted_gain(const Exposure& exposure, double error) {
-  return exposure.drift > 0 ? error / 4 : 0;
+double drifted_gain(const NoiseParameters& parameters, double error) {
+  return parameters.drift > 0 ? error / 4 : 0;
 }
 
 }  // namespace
@@ -49,13 +49,15 @@ Noise larger(const Noise& a, const Noise& b) {
   return {std::max(a.error, b.error), std::max(a.gain, b.gain), std::max(a.row, b.row)};
 }
 
-Noise a_priori_noise(const Exposure& exposure) {
-  const double roundings = (kRoundingsPerCall * exposure.depth) + exposure.ranks;
-  const double own = kRounding * unit(exposure) * std::sqrt(roundings);
-  const double carried = std::max(std::hypot(own, kDriftGain * exposure.drift), exposure.inherited);
-  const double error = std::hypot(carried, exposure.quantized);
-  const double gain = std::max({gain_floor(exposure), error / 8, drifted_gain(exposure, error)});
-  return larger({error, gain, kWorstRow * error}, exposure.jumps);
+Noise a_priori_noise(const NoiseParameters& parameters) {
+  const double roundings = (kRoundingsPerCall * parameters.depth) + parameters.ranks;
+  const double own = kRounding * unit(parameters) * std::sqrt(roundings);
+  const double carried =
+      std::max(std::hypot(own, kDriftGain * parameters.drift), parameters.inherited);
+  const double error = std::hypot(carried, parameters.quantized);
+  const double gain =
+      std::max({gain_floor(parameters), error / 8, drifted_gain(parameters, error)});
+  return larger({error, gain, kWorstRow * error}, parameters.jumps);
 }
 
 Noise kink_noise(double input_error, std::int64_t count) {
@@ -65,23 +67,25 @@ Noise kink_noise(double input_error, std::int64_t count) {
   return {std::sqrt(share), share, 1};
 }
 
-Noise calibrated_noise(const Noise& measured, const Exposure& exposure, std::int64_t count) {
-  const Noise local = a_priori_noise({.format = exposure.format,
-                                      .depth = count < kFewElements ? exposure.depth : 1,
-                                      .reduction = exposure.reduction,
-                                      .ranks = exposure.ranks});
+Noise calibrated_noise(const Noise& measured, const NoiseParameters& parameters,
+                       std::int64_t count) {
+  const Noise local = a_priori_noise({.format = parameters.format,
+                                      .depth = count < kFewElements ? parameters.depth : 1,
+                                      .reduction = parameters.reduction,
+                                      .ranks = parameters.ranks});
   // Jitter is as large as the format's epsilon, which a long sum can exceed.
-  const Noise scaled = measured.times(unit(exposure) / epsilon(exposure.format));
+  const Noise scaled = measured.times(unit(parameters) / epsilon(parameters.format));
   const double quantized =
-      exposure.quantized > 0 ? std::hypot(exposure.inherited, exposure.quantized) : 0;
-  const double least = std::max({local.error, exposure.coherent, quantized, exposure.drift});
+      parameters.quantized > 0 ? std::hypot(parameters.inherited, parameters.quantized) : 0;
+  const double least = std::max({local.error, parameters.coherent, quantized, parameters.drift});
   const double error = std::max(scaled.error, least);
-  const double gain = std::max({scaled.gain, gain_floor(exposure), drifted_gain(exposure, error)});
+  const double gain =
+      std::max({scaled.gain, gain_floor(parameters), drifted_gain(parameters, error)});
   return larger({error, gain, std::max({kJitteredRow * scaled.row, error, 1.5 * least})},
-                exposure.jumps);
+                parameters.jumps);
 }
 
-double Limits::excess(const Statistics& statistics) const {
+double Tolerance::excess(const Statistics& statistics) const {
   if (statistics.non_finite > 0) return std::numeric_limits<double>::infinity();
   const auto over = [](double value, double limit) {
     if (std::isnan(value)) return std::numeric_limits<double>::infinity();
@@ -102,7 +106,7 @@ Margins::Margins(double false_alarm_rate, std::int64_t tensors) {
   }
 }
 
-Limits Margins::limits(const Noise& noise, const Statistics& statistics) const {
+Tolerance Margins::limits(const Noise& noise, const Statistics& statistics) const {
   // Where a few rows carry most of the tensor, only their elements' errors average out.
   const double share =
       statistics.rows > 0 ? statistics.effective_rows / static_cast<double>(statistics.rows) : 1;

@@ -3,10 +3,10 @@
 #include <filesystem>
 
 #include "ttrace/calibration.h"
+#include "ttrace/communicator.h"
 #include "ttrace/report.h"
 #include "ttrace/rules.h"
 #include "ttrace/run.h"
-#include "ttrace/team.h"
 
 namespace ttrace {
 
@@ -18,7 +18,7 @@ struct CompareOptions {
   std::optional<std::filesystem::path> reference_ops;
   int threads = 0;  ///< 0 for as many as there are cores, up to 16.
   /// The processes that share the work. All get the report, but only the first its heat maps.
-  Team* team = nullptr;
+  Communicator* communicator = nullptr;
 };
 
 /// Checks a candidate's trace against a reference's. Bad input gives the verdict `incomparable`.

@@ -2,9 +2,9 @@
 
 #include <memory>
 
+#include "ttrace/communicator.h"
 #include "ttrace/compare.h"
 #include "ttrace/held_step.h"
-#include "ttrace/team.h"
 
 namespace ttrace {
 
@@ -21,10 +21,10 @@ class LiveCheck {
   [[nodiscard]] Steps steps() const;
 
   /// Compares the next of those steps, together with the job's other ranks, which all call this.
-  /// All get the same report, on the steps so far. Bad input, or a failure of the team, gives the
-  /// verdict `incomparable` from then on, unless an earlier step diverged. The step is kept until
-  /// the next one has been compared.
-  [[nodiscard]] Report add(HeldStep step, Team& team);
+  /// All get the same report, on the steps so far. Bad input, or a failure of the communicator,
+  /// gives the verdict `incomparable` from then on, unless an earlier step diverged. The step is
+  /// kept until the next one has been compared.
+  [[nodiscard]] Report add(HeldStep step, Communicator& communicator);
 
  private:
   struct State;

@@ -102,7 +102,7 @@ struct Comparison {
   Phase phase = Phase::setup;
   bool matches = false;
   Statistics statistics;
-  Limits limits;
+  Tolerance limits;
   std::string layout;  ///< The candidate's, each part with its source.
 };
 

@@ -19,7 +19,7 @@ struct Noise {
 };
 
 /// What a tensor has been through, in either run.
-struct Exposure {
+struct NoiseParameters {
   DType format = DType::f32;   ///< The coarsest on its path.
   int depth = 0;               ///< Leaf module calls on its path, forward and backward.
   std::int64_t reduction = 1;  ///< The longest sum that a kernel may have formed.
@@ -38,17 +38,17 @@ struct Exposure {
 
 [[nodiscard]] Noise larger(const Noise& a, const Noise& b);
 
-[[nodiscard]] Noise a_priori_noise(const Exposure& exposure);
+[[nodiscard]] Noise a_priori_noise(const NoiseParameters& parameters);
 
 /// What a gradient of `count` elements gains at a kink whose input is off by `input_error`.
 [[nodiscard]] Noise kink_noise(double input_error, std::int64_t count);
 
 /// Joins what jittered runs measured with what they cannot show.
-[[nodiscard]] Noise calibrated_noise(const Noise& measured, const Exposure& exposure,
+[[nodiscard]] Noise calibrated_noise(const Noise& measured, const NoiseParameters& parameters,
                                      std::int64_t count);
 
 /// The largest value of each statistic that round-off explains. All zero demands equality.
-struct Limits {
+struct Tolerance {
   double error = 0;
   double gain = 0;
   double row = 0;
@@ -64,7 +64,7 @@ class Margins {
  public:
   Margins(double false_alarm_rate, std::int64_t tensors);
 
-  [[nodiscard]] Limits limits(const Noise& noise, const Statistics& statistics) const;
+  [[nodiscard]] Tolerance limits(const Noise& noise, const Statistics& statistics) const;
   /// How many standard deviations each statistic is allowed.
   [[nodiscard]] double deviations() const { return deviations_; }
 

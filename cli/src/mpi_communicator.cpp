@@ -1,4 +1,4 @@
-#include "mpi_team.h"
+#include "mpi_communicator.h"
 
 #include <dlfcn.h>
 #include <fmt/format.h>
@@ -24,7 +24,7 @@ int launched_ranks() {
 
 }  // namespace
 
-std::unique_ptr<Team> join_mpi_team(std::optional<bool> wanted) {
+std::unique_ptr<Communicator> join_mpi_communicator(std::optional<bool> wanted) {
   const int launched = launched_ranks();
   if (!wanted.value_or(launched > 1)) return nullptr;
 
@@ -41,14 +41,14 @@ std::unique_ptr<Team> join_mpi_team(std::optional<bool> wanted) {
   void* join = module != nullptr ? ::dlsym(module, "ttrace_join_mpi") : nullptr;
   if (join == nullptr) throw Error("cannot load ttrace's MPI module", {::dlerror()}, advice);
 
-  std::unique_ptr<Team> team(reinterpret_cast<Team* (*)()>(join)());
-  if (launched > 1 && team->size() != launched) {
-    throw Error(
-        "ttrace was built with another MPI than the one that launched it",
-        {fmt::format("{} ranks were launched, and its MPI sees {}", launched, team->size())},
-        advice);
+  std::unique_ptr<Communicator> communicator(reinterpret_cast<Communicator* (*)()>(join)());
+  if (launched > 1 && communicator->size() != launched) {
+    throw Error("ttrace was built with another MPI than the one that launched it",
+                {fmt::format("{} ranks were launched, and its MPI sees {}", launched,
+                             communicator->size())},
+                advice);
   }
-  return team;
+  return communicator;
 }
 
 }  // namespace ttrace

@@ -10,20 +10,20 @@ namespace ttrace {
 ///
 /// Every member makes the same calls in the same order, with spans of the same size, from one
 /// thread. Each call leaves the same bits on all members. A failure throws `Error`.
-class Team {
+class Communicator {
  public:
-  Team() = default;
-  Team(const Team&) = delete;
-  Team& operator=(const Team&) = delete;
-  virtual ~Team() = default;
+  Communicator() = default;
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  virtual ~Communicator() = default;
 
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
 
   /// Replaces each value with its sum over the members.
-  virtual void add(std::span<double> values) = 0;
+  virtual void all_reduce_sum(std::span<double> values) = 0;
   /// Replaces each value with its maximum over the members.
-  virtual void keep_largest(std::span<std::int64_t> values) = 0;
+  virtual void all_reduce_max(std::span<std::int64_t> values) = 0;
   virtual void broadcast(std::span<std::byte> bytes, int root) = 0;
 };
 

@@ -1,4 +1,4 @@
-#include "ttrace/group_team.h"
+#include "ttrace/group_communicator.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
@@ -16,18 +16,20 @@ namespace {
 /// The job needs its device's memory, so longer messages go in parts.
 constexpr std::size_t kStagedBytes = std::size_t{16} << 20;
 
-class GroupTeam final : public Team {
+class GroupCommunicator final : public Communicator {
  public:
-  GroupTeam(c10::intrusive_ptr<c10d::ProcessGroup> group, c10::Device device,
-            std::chrono::milliseconds timeout)
+  GroupCommunicator(c10::intrusive_ptr<c10d::ProcessGroup> group, c10::Device device,
+                    std::chrono::milliseconds timeout)
       : group_(std::move(group)), device_(device), timeout_(timeout) {}
 
   [[nodiscard]] int rank() const override { return group_->getRank(); }
   [[nodiscard]] int size() const override { return group_->getSize(); }
 
-  void add(std::span<double> values) override { reduce(values, at::kDouble, c10d::ReduceOp::SUM); }
+  void all_reduce_sum(std::span<double> values) override {
+    reduce(values, at::kDouble, c10d::ReduceOp::SUM);
+  }
 
-  void keep_largest(std::span<std::int64_t> values) override {
+  void all_reduce_max(std::span<std::int64_t> values) override {
     reduce(values, at::kLong, c10d::ReduceOp::MAX);
   }
 
@@ -74,9 +76,10 @@ class GroupTeam final : public Team {
 
 }  // namespace
 
-std::unique_ptr<Team> group_team(const c10::intrusive_ptr<c10d::ProcessGroup>& group,
-                                 c10::Device device, std::chrono::milliseconds timeout) {
-  return std::make_unique<GroupTeam>(group, device, timeout);
+std::unique_ptr<Communicator> group_communicator(
+    const c10::intrusive_ptr<c10d::ProcessGroup>& group, c10::Device device,
+    std::chrono::milliseconds timeout) {
+  return std::make_unique<GroupCommunicator>(group, device, timeout);
 }
 
 }  // namespace ttrace

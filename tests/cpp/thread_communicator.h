@@ -6,16 +6,16 @@
 #include <thread>
 #include <vector>
 
+#include "ttrace/communicator.h"
 #include "ttrace/report.h"
-#include "ttrace/team.h"
 
 namespace ttrace::test {
 
-/// A team of threads, for property tests that would be too slow over processes.
-class ThreadTeam final : public Team {
+/// A communicator of threads, for property tests that would be too slow over processes.
+class ThreadCommunicator final : public Communicator {
  public:
   /// What `member` returns on each rank. `sent` counts the bytes that are broadcast.
-  static std::vector<Report> run(int size, const std::function<Report(Team&)>& member,
+  static std::vector<Report> run(int size, const std::function<Report(Communicator&)>& member,
                                  std::size_t* sent = nullptr) {
     Table table{std::barrier(size), std::vector<const void*>(size)};
     std::vector<Report> reports(size);
@@ -23,8 +23,8 @@ class ThreadTeam final : public Team {
       std::vector<std::jthread> threads;
       for (int rank = 0; rank < size; ++rank) {
         threads.emplace_back([&, rank] {
-          ThreadTeam team(table, rank);
-          reports[rank] = member(team);
+          ThreadCommunicator communicator(table, rank);
+          reports[rank] = member(communicator);
         });
       }
     }
@@ -35,10 +35,10 @@ class ThreadTeam final : public Team {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return static_cast<int>(table_.offers.size()); }
 
-  void add(std::span<double> values) override {
+  void all_reduce_sum(std::span<double> values) override {
     reduce(values, [](double a, double b, int) { return a + b; });
   }
-  void keep_largest(std::span<std::int64_t> values) override {
+  void all_reduce_max(std::span<std::int64_t> values) override {
     reduce(values, [](std::int64_t a, std::int64_t b, int) { return std::max(a, b); });
   }
   void broadcast(std::span<std::byte> bytes, int root) override {
@@ -53,7 +53,7 @@ class ThreadTeam final : public Team {
     std::size_t sent = 0;
   };
 
-  ThreadTeam(Table& table, int rank) : table_(table), rank_(rank) {}
+  ThreadCommunicator(Table& table, int rank) : table_(table), rank_(rank) {}
 
   template <typename Item, typename Join>
   void reduce(std::span<Item> items, Join join) {
