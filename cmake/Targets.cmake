@@ -7,7 +7,7 @@ set(CMAKE_UNITY_BUILD_BATCH_SIZE 0 CACHE STRING "How many files make one unit; 0
 # Makes the current folder the target ttrace_<name>. A target sees only the headers of the folders
 # that it links to, so an include against the architecture does not compile.
 function(ttrace_library name kind)
-  file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
   add_library(ttrace_${name} ${kind} ${sources})
   target_include_directories(ttrace_${name} PUBLIC include)
   # A Highway kernel includes its own file once for each instruction set, so it must stand alone.

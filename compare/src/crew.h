@@ -5,7 +5,7 @@
 
 #include "held_values.h"
 #include "ttrace/agree.h"
-#include "workers.h"
+#include "ttrace/thread_pool.h"
 
 namespace ttrace {
 
@@ -49,7 +49,7 @@ class Crew {
 
   Communicator& communicator_;
   HeldValues* held_ = nullptr;
-  Workers workers_;
+  ThreadPool workers_;
   Crew* outer_ = nullptr;
   std::size_t passes_ = 0;
   /// A result holds only for files whose checksums the same comparison goes on to verify.

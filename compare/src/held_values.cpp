@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "parcel.h"
-
 namespace ttrace {
 
 std::vector<TraceFile> HeldValues::add_step(HeldStep own, Communicator& communicator) {
@@ -16,7 +14,7 @@ std::vector<TraceFile> HeldValues::add_step(HeldStep own, Communicator& communic
   for (int rank = 0; rank < communicator.size(); ++rank) {
     HeldStep other;
     HeldStep& step = rank == communicator.rank() ? own : other;
-    Parcel::broadcast(communicator, rank, step.header, step.calls, step.records);
+    broadcast_tables(communicator, rank, step);
     const auto& records = files.emplace_back(step.header, step.calls, step.records, pool).records();
     for (std::size_t i = 0; i < records.size(); ++i) {
       Held& entry = latest_[{records[i].checksum, records[i].bytes()}];

@@ -6,7 +6,7 @@ add_executable(ttrace_tests ${sources})
 set_target_properties(ttrace_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(ttrace_tests PRIVATE -O0)
 target_compile_definitions(ttrace_tests PRIVATE TTRACE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
-target_include_directories(ttrace_tests PRIVATE ${PROJECT_SOURCE_DIR}/libttrace/src)
+target_include_directories(ttrace_tests PRIVATE ${PROJECT_SOURCE_DIR}/libttrace/store/src)
 target_link_libraries(ttrace_tests PRIVATE ttrace_fuzz HDF5::HDF5 GTest::gtest_main)
 
 # The kernel is tested on each instruction set, which Highway selects.

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "checks.h"
-#include "hdf5_object.h"
+#include "reader/hdf5_object.h"
 #include "scratch_folder.h"
 #include "ttrace/run.h"
 #include "ttrace/store.h"

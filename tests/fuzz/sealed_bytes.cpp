@@ -4,7 +4,7 @@
 #include <array>
 #include <cstring>
 
-#include "hdf5_object.h"
+#include "reader/hdf5_object.h"
 #include "ttrace/checksum.h"
 #include "ttrace/run.h"
 

@@ -2,7 +2,9 @@
 
 #include <fmt/format.h>
 
-#include "parcel.h"
+#include <optional>
+
+#include "broadcast.h"
 #include "ttrace/checksum.h"
 
 namespace ttrace {
@@ -40,7 +42,7 @@ void agree(Communicator& communicator, const std::function<void()>& work) {
   if (votes[0] == 0) return;
   const int first = communicator.size() - static_cast<int>(votes[0]);
   Problem problem = own.value_or(Problem{});
-  Parcel::broadcast(communicator, first, problem);
+  broadcast_fields(communicator, first, problem.summary, problem.evidence, problem.help);
   if (votes[1] > 0)
     problem.evidence.push_back(fmt::format("rank {} met this, but not every rank did", first));
   throw Error(std::move(problem));

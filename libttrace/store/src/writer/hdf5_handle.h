@@ -5,7 +5,7 @@
 #include <mutex>
 #include <utility>
 
-#include "hdf5_bytes.h"
+#include "reader/hdf5_bytes.h"
 
 namespace ttrace::hdf5 {
 

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "number_format.h"
+#include "ttrace/number_format.h"
 
 namespace ttrace {
 namespace {

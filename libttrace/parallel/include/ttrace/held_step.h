@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "ttrace/communicator.h"
 #include "ttrace/record.h"
 
 namespace ttrace {
@@ -15,5 +16,8 @@ struct HeldStep {
   /// For each record, its `bytes()` in row-major order. Equal ones may share them.
   std::vector<std::shared_ptr<const std::byte>> values;
 };
+
+/// Gives every rank the root's header, calls and records, but not its values. A collective.
+void broadcast_tables(Communicator& communicator, int root, HeldStep& step);
 
 }  // namespace ttrace

@@ -12,7 +12,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "number_format.h"
+#include "ttrace/number_format.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ttrace::HWY_NAMESPACE {

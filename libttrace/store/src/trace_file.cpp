@@ -6,7 +6,7 @@
 #include <system_error>
 #include <unordered_map>
 
-#include "step_reader.h"
+#include "reader/step_reader.h"
 
 namespace ttrace {
 namespace {
