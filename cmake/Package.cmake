@@ -1,5 +1,5 @@
 # Installs what code outside this build needs: `find_package(ttrace)` for LibTorch programs, and the
-# capture code's sources, which that package and ttrace/_build.py compile for any other torch.
+# capture code's sources, which that package and ttrace._build compile for any other torch.
 if(SKBUILD)
   set(TTRACE_NATIVE_DIR native)
 else()
@@ -24,5 +24,5 @@ include(CMakePackageConfigHelpers)
 configure_file(cmake/ttraceConfig.cmake.in ttraceConfig.cmake @ONLY)
 write_basic_package_version_file(ttraceConfigVersion.cmake COMPATIBILITY SameMinorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/ttraceConfig.cmake
-              ${PROJECT_BINARY_DIR}/ttraceConfigVersion.cmake python/ttrace/_torch_install.py
+              ${PROJECT_BINARY_DIR}/ttraceConfigVersion.cmake python/ttrace/_build/torch_install.py
         DESTINATION ${TTRACE_INSTALL_DIR}/lib/cmake/ttrace)

@@ -7,7 +7,7 @@ find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
 set(status 1)
 if(Python_FOUND)
   execute_process(
-    COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/python/ttrace/_torch_install.py
+    COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/python/ttrace/_build/torch_install.py
     OUTPUT_VARIABLE answer RESULT_VARIABLE status ERROR_QUIET OUTPUT_STRIP_TRAILING_WHITESPACE)
 endif()
 if(NOT status EQUAL 0)

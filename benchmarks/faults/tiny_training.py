@@ -15,7 +15,7 @@ import torch._dynamo  # Optimizers import it, which no fork should have to repea
 import torch.distributed as dist
 from torch import nn
 
-import ttrace._block  # noqa: F401
+import ttrace._session.block  # noqa: F401
 
 BLAME = ("2", "gradients")
 

@@ -3,12 +3,14 @@
 PYTEST_DONT_REWRITE: under TTRACE_DIR, this package is imported before pytest could rewrite it.
 """
 
-from ttrace._calibrate import calibrate
-from ttrace._cmake import cmake_prefix_path
-from ttrace._compare import MatchError, assert_match, compare
+from ttrace._api.calibrate import calibrate
+from ttrace._api.cmake import cmake_prefix_path
+from ttrace._api.compare import MatchError, assert_match, compare
+from ttrace._api.reading import Trace
+from ttrace._api.reading import open as open  # Not in __all__, where it would hide the built-in.
+from ttrace._api.trace import LiveCheck, trace
+from ttrace._capture.tap import tap
 from ttrace._errors import TraceError
-from ttrace._reading import Trace
-from ttrace._reading import open as open  # Not in __all__, where it would hide the built-in.
 from ttrace._report import (
     Comparison,
     Coverage,
@@ -21,8 +23,6 @@ from ttrace._report import (
     Statistics,
     Strength,
 )
-from ttrace._tap import tap
-from ttrace._trace import LiveCheck, trace
 
 __all__ = [
     "Comparison",

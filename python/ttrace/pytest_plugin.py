@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ttrace._compare import MatchError
+from ttrace._api.compare import MatchError
+from ttrace._api.steps import step_range
 from ttrace._errors import error
 from ttrace._report import Report, parse_report
-from ttrace._steps import step_range
 
 if TYPE_CHECKING:
-    from ttrace._ranks import Launch
+    from ttrace._api.ranks import Launch
 
 __all__ = ["Check", "ttrace_check"]
 
@@ -70,8 +70,8 @@ class Check:
             TraceError: An argument is malformed.
         """
         __tracebackhide__ = True
-        from ttrace._ranks import Launch
-        from ttrace._sending import Sent
+        from ttrace._api.ranks import Launch
+        from ttrace._api.sending import Sent
 
         if not isinstance(ranks, int) or ranks < 1:
             raise error(f"cannot run on {ranks!r} ranks", advice="pass a number from 1 on")

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ttrace
-from ttrace._host_memory import free_bytes
+from ttrace._session.host_memory import free_bytes
 
 
 class Net(nn.Module):

@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 import ttrace
-from ttrace import _pytorch
-from ttrace._model import Model
-from ttrace._modules import ModuleHooks
+from ttrace._capture.model import Model
+from ttrace._capture.module_hooks import ModuleHooks
+from ttrace._capture.optimizer_hooks import OptimizerHooks
+from ttrace._capture.selection import Selection
 from ttrace._native import capture
-from ttrace._optimizers import OptimizerHooks
-from ttrace._selection import Selection
+from ttrace.adapters import _pytorch
 
 MB = 1 << 20
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ttrace
-from ttrace import _tree
+from ttrace._capture import tree as _tree
 
 
 def train(folder, dtype=torch.float32, scale=1.0, by_hand=1.0, on_error="raise", **options):

@@ -31,8 +31,10 @@ from torch.nn.utils import clip_grad
 from torch.optim import optimizer as optimizers
 
 import ttrace
-from ttrace import _host_memory, _job_store, _live
+from ttrace._distributed import store as _job_store
 from ttrace._native import capture
+from ttrace._session import host_memory as _host_memory
+from ttrace._session import live as _live
 
 SCENARIO, FOLDER, SCRATCH = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
 REQUEST = json.loads(sys.argv[4])
@@ -242,7 +244,7 @@ class Leftovers(Job):
             len, (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)
         )
         held = measure()
-        patched = (clip_grad._clip_grads_with_norm_, ttrace._tap.receiver)
+        patched = (clip_grad._clip_grads_with_norm_, ttrace._capture.tap.receiver)
         return held["heap"], (hooks, patched, held["files"], held["threads"])
 
     def run(self):

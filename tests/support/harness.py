@@ -19,7 +19,7 @@ MEGATRON = ROOT / "examples/megatron/train.py"
 TENSOR_PARALLEL = ROOT / "examples/tensor_parallel.py"
 JOBS = ROOT / "examples/pytorch"
 
-_COMMON = ["torch", "torch._dynamo", "ttrace._block"]
+_COMMON = ["torch", "torch._dynamo", "ttrace._session.block"]
 _IMPORTS = {
     "megatron": ["cpu_shim", "model", "bugs", *_COMMON],
     "pytorch": [

@@ -1,0 +1,1 @@
+"""The public functions. Importing them imports no torch."""

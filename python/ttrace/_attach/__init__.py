@@ -1,0 +1,1 @@
+"""Traces a script that does not call ttrace itself."""

@@ -1,0 +1,200 @@
+"""Puts the two lines around the steps of a script that lacks them.
+
+A step begins with the first call of the model that records gradients, and ends when the optimizers
+of all its parameters have stepped. torch's global hooks cannot mark either point: hooks that one
+of them adds miss the call that is under way, and none may be removed while they run.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ttrace._attach import discovery as _discovery
+from ttrace._attach import explicit_calls as _two_lines
+from ttrace._capture.patch import patched
+from ttrace._errors import error, notice
+from ttrace.adapters import _megatron, _pytorch
+
+_ADD_THE_LINES = "put `with ttrace.trace(model, optimizer):` around the training step"
+
+
+def _records_gradients() -> bool:
+    """A reentrant checkpoint hides that it does, but unlike `no_grad` turns forward AD off too."""
+    if torch.is_grad_enabled():
+        return True
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+class Attachment:
+    """Watches one process's training, from the import of torch on."""
+
+    def __init__(self, folder: Path, give_way: Callable[[], None]) -> None:
+        self._give_way = give_way
+        self._folder = folder
+        self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
+        self._training: _discovery.Training | None = None
+        self._watching = contextlib.ExitStack()
+        self._between_steps = contextlib.ExitStack()
+        self._step: contextlib.ExitStack | None = None
+        self._steps = 0
+        self._pid = 0
+        self._depth = 0  # Optimizers step inside one another.
+        self._unstepped: set[int] = set()
+        self._stepped: set[int] = set()
+        self._active = True
+
+        self._watch_optimizers()
+        self._await_forward()
+
+    def detach(self) -> None:
+        """Leaves torch as it was."""
+        if self._steps > 0:
+            raise error(
+                "the script reached its own ttrace call after ttrace had attached to it",
+                "no loaded module used ttrace.trace when the model was first trained",
+                advice="import the module that does before the first training step",
+            )
+        self._active = False
+        self._between_steps.close()
+        self._watching.close()
+
+    def _live_optimizers(self) -> list[Any]:
+        return [optimizer for ref in self._optimizers if (optimizer := ref()) is not None]
+
+    def _watch_optimizers(self) -> None:
+        initialize = torch.optim.Optimizer.__init__
+        watched: set[Any] = set()
+
+        @functools.wraps(initialize)
+        def watched_initialize(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            initialize(optimizer, *args, **kwargs)
+            # Asked now, because a scheduler would keep our wrapper after we had stood down.
+            if not watched and _two_lines.in_loaded_code():
+                return self._give_way()
+            self._optimizers.append(weakref.ref(optimizer))
+            if not watched:  # It skips the optimizer's step after an overflow.
+                watch(torch.amp.GradScaler, lambda _, optimizer, *args, **kwargs: optimizer)
+            if type(optimizer).step not in watched:
+                watch(type(optimizer), lambda optimizer, *args, **kwargs: optimizer)
+
+        # On the class, so that the wrappers of a scheduler or of Accelerate lie outside ours.
+        def watch(kind: Any, whose: Callable[..., Any]) -> None:
+            self._watching.enter_context(patched(kind, "step", self._around(kind.step, whose)))
+            watched.add(kind.step)
+
+        self._watching.enter_context(patched(torch.optim.Optimizer, "__init__", watched_initialize))
+
+    def _await_forward(self) -> None:
+        call = nn.Module.__call__
+        evaluating: set[int] = set()  # Threads.
+
+        def watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or (thread := threading.get_ident()) in evaluating:
+                return call(module, *args, **kwargs)
+            if _records_gradients():
+                self._begin(module)
+                return call(module, *args, **kwargs)
+            # Megatron's layers turn gradients on for a while, even as they evaluate.
+            evaluating.add(thread)
+            try:
+                return call(module, *args, **kwargs)
+            finally:
+                evaluating.remove(thread)
+
+        self._between_steps.enter_context(patched(nn.Module, "__call__", watched_call))
+
+    def _around(self, step: Callable[..., Any], whose: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(step)
+        def watched_step(*args: Any, **kwargs: Any) -> Any:
+            if any(map(callable, (*args[1:], *kwargs.values()))):
+                self._begin(None)  # The forward pass is in a closure, and so is yet to come.
+            self._depth += 1
+            try:
+                result = step(*args, **kwargs)
+            finally:
+                self._depth -= 1
+            if self._active and self._depth == 0:
+                self._after_step(whose(*args, **kwargs))
+            return result
+
+        return _pytorch.uncompiled(watched_step)
+
+    def _begin(self, called: nn.Module | None) -> None:
+        if not self._active or self._step is not None:
+            return
+        if self._training is None:
+            self._training = _discovery.find_training(called, self._live_optimizers())
+            if self._training is None:
+                return
+            if _two_lines.in_loaded_code():
+                return self._give_way()
+            self._announce(self._training)
+        elif called is not None and not self._training.has(called):
+            return
+
+        from ttrace._capture import selection as _selection
+        from ttrace._session import block as _block
+
+        chunks, optimizer = self._training.chunks, self._training.optimizer
+        self._between_steps.close()
+        self._steps += 1
+        self._stepped = set()
+        self._unstepped = {id(p) for chunk in chunks for p in chunk.parameters()}
+        self._unstepped &= _discovery.held_by(self._live_optimizers()).keys()
+        self._step = step = contextlib.ExitStack()
+        everything = _selection.Selection((), (), "modules")
+        step.enter_context(
+            _block.block(chunks, optimizer, self._folder, None, everything, stops=True)
+        )
+        if _megatron.is_optimizer(optimizer):
+            watched = self._around(optimizer.step, lambda *args, **kwargs: optimizer)
+            step.enter_context(patched(optimizer, "step", watched))
+
+    def _announce(self, training: _discovery.Training) -> None:
+        from ttrace._capture import model as _model
+
+        roots = _model.Model(training.chunks).roots
+        notice(f"attached to {type(roots[0]).__name__} and {type(training.optimizer).__name__}")
+        self._pid = os.getpid()
+        atexit.register(self._drop_unfinished_step)
+
+    def _after_step(self, optimizer: Any) -> None:
+        if self._step is None or self._training is None:
+            if self._steps == 0:
+                notice(f"an optimizer stepped, but no call of its model was seen; {_ADD_THE_LINES}")
+            return
+        if torch._C._current_graph_task_id() != -1:
+            raise error(
+                "cannot tell where a step ends, because an optimizer steps inside the backward pass",
+                advice=_ADD_THE_LINES,
+            )
+        if _megatron.is_optimizer(self._training.optimizer):
+            ends = optimizer is self._training.optimizer
+        else:
+            held = _discovery.held_by([optimizer]).keys()
+            # An optimizer that seldom steps, or never, must not keep the step open for good.
+            again = id(optimizer) in self._stepped
+            ends = again or self._unstepped <= held
+            self._unstepped -= held
+            self._stepped.add(id(optimizer))
+        if ends:
+            step, self._step = self._step, None
+            step.close()
+            self._await_forward()
+
+    def _drop_unfinished_step(self) -> None:
+        """A call after the last step, such as an evaluation without `no_grad`, began no step."""
+        from ttrace._session.on_error import Abandoned
+
+        if self._step is None or os.getpid() != self._pid:
+            return
+        self._step.__exit__(Abandoned, Abandoned(), None)

@@ -1,0 +1,80 @@
+"""What ttrace-attach.pth runs as Python starts, if TTRACE_DIR is set. It does not import torch:
+the process may be a launcher, or may have to set variables first."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ttrace._attach import explicit_calls as _two_lines
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+
+# Set while this process may yet be attached to, or is.
+_detach: Callable[[], None] | None = None
+
+
+def start() -> None:
+    """Attaches as soon as torch is imported, in a job that a ttrace command has started."""
+    global _detach
+    folder = os.environ.get("TTRACE_DIR")
+    # A TTRACE_DIR that was set by hand must not make every training job end after two steps.
+    if _detach is not None or not folder or not os.path.isfile(f"{folder}/run.json"):
+        return
+    if "torch" in sys.modules:
+        _attach(Path(folder).absolute())
+    else:
+        finder = _TorchFinder(Path(folder).absolute())
+        sys.meta_path.insert(0, finder)
+        _detach = finder.remove
+
+
+def detach() -> None:
+    """The script marks its own steps."""
+    global _detach
+    undo, _detach = _detach, None
+    if undo is not None:
+        undo()
+
+
+def _attach(folder: Path) -> None:
+    global _detach
+    if not _two_lines.in_running_code():
+        from ttrace._attach.attachment import Attachment
+
+        _detach = Attachment(folder, detach).detach
+
+
+class _TorchFinder:
+    """Lets the other finders find torch, and steps in once it has been imported."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def remove(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != "torch":
+            return None
+        others = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None and spec.loader is not None:
+            self._follow(spec.loader)
+        return spec
+
+    def _follow(self, loader: Any) -> None:
+        execute = loader.exec_module
+
+        def exec_module(module: Any) -> None:
+            execute(module)
+            if module.__name__ == "torch" and self in sys.meta_path:
+                detach()
+                _attach(self._folder)
+
+        loader.exec_module = exec_module

@@ -1,0 +1,1 @@
+"""The hooks that hand one step's tensors to the native tracer."""

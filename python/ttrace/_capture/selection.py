@@ -1,0 +1,46 @@
+"""Which modules to capture."""
+
+from collections.abc import Sequence
+
+from ttrace._capture.model import Part
+from ttrace._errors import error
+from ttrace._native import capture
+
+
+def _patterns(value: str | Sequence[str]) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
+
+
+class Selection:
+    """The `include`, `exclude` and `level` arguments of `trace`."""
+
+    def __init__(
+        self, include: str | Sequence[str], exclude: str | Sequence[str], level: str
+    ) -> None:
+        if level not in ("modules", "layers"):
+            raise error(f"{level!r} is no level of capture", advice='use "modules" or "layers"')
+        self._include = _patterns(include)
+        self._exclude = _patterns(exclude)
+        self._level = level
+
+    def has(self, name: str) -> bool:
+        """Whether the patterns admit a module or parameter."""
+        if self._exclude and any(capture.covers(pattern, name) for pattern in self._exclude):
+            return False
+        return not self._include or any(capture.covers(pattern, name) for pattern in self._include)
+
+    def has_calls(self, part: Part) -> bool:
+        """The root's calls are always captured, because its inputs identify the samples."""
+        if not part.name:
+            return True
+        return self.has(part.name) and not (self._level == "layers" and part.inside_layer)
+
+    def facts(self, names: Sequence[str]) -> dict[str, str]:
+        """For the trace's header. Only all ranks together know whether a pattern went unused."""
+        patterns = {"include": self._include, "exclude": self._exclude}
+        facts = {
+            f"{kind}:{pattern}": str(sum(capture.covers(pattern, name) for name in names))
+            for kind, listed in patterns.items()
+            for pattern in listed
+        }
+        return facts | {"level": self._level}

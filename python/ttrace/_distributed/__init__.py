@@ -1,0 +1,1 @@
+"""How the ranks of a traced job talk to one another."""

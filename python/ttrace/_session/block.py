@@ -1,0 +1,136 @@
+"""One `with ttrace.trace(...)` block, from its first hook to its finished file."""
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ttrace._capture.model import Model, Weight
+from ttrace._capture.selection import Selection
+from ttrace._capture.step import Capturing, new_tracer
+from ttrace._distributed.world import world
+from ttrace._errors import TraceError, error, notice
+from ttrace._native import capture
+from ttrace._session import disk_space as _disk_space
+from ttrace._session import dropout as _dropout
+from ttrace._session.checkpoint_guard import end_process, guard_checkpoints
+from ttrace._session.incomplete_marker import Mark
+from ttrace._session.on_error import Abandoned, marking, raising, unfinished
+from ttrace._session.policy import DEFAULT_POLICY, Policy
+from ttrace._session.session import Session, session_for
+from ttrace.adapters import _megatron, _pytorch
+
+_WAIT_SECONDS = 600
+
+
+@contextlib.contextmanager
+def block(
+    model: Any,
+    optimizer: Any,
+    folder: Path,
+    steps: str | None,
+    selection: Selection,
+    policy: Policy = DEFAULT_POLICY,
+    *,
+    stops: bool = False,
+) -> Iterator[None]:
+    """The next step of the folder's run. The process ends with it if the run must not go on."""
+    session = session_for(folder, steps, model)
+    if session.inside:
+        raise error("ttrace.trace blocks cannot be nested", advice="put one around each step")
+    run, rank = session.run, world()[0]
+    stops = stops or run.stops or run.altered
+    if stops:  # Such a run is there for its trace alone.
+        policy = dataclasses.replace(policy, goes_on=False)
+    try:
+        if run.altered and session.blocks == 0:
+            guard_checkpoints(Model(model).roots)
+        with next_step(session, model, optimizer, selection, policy):
+            yield
+    except Abandoned:
+        unfinished(session, session.blocks - 1, rank).unlink(missing_ok=True)
+        return
+    except BaseException:
+        if run.altered:
+            traceback.print_exc()
+            end_process(1)
+        raise
+    if stops and session.blocks == run.steps.end:
+        if session.apart:  # A rank that left first would break the others' last collectives.
+            wait_for_ranks(session)
+        notice("the check needs no more steps, so this run ends here, before it can save anything")
+        end_process(0)
+
+
+@contextlib.contextmanager
+def next_step(
+    session: Session,
+    model: Any,
+    optimizer: Any,
+    selection: Selection,
+    policy: Policy = DEFAULT_POLICY,
+) -> Iterator[None]:
+    """Counts the step, and alters and traces it as the run asks."""
+    step, run = session.blocks, session.run
+    session.blocks += 1
+    session.inside = True
+    try:
+        if step == 0 and run.loads_weights:
+            _load_weights(Model(model), optimizer, session.folder)
+        with contextlib.ExitStack() as stack:
+            if run.without_dropout:
+                _dropout.turn_off(Model(model), stack)
+            traced = run.steps.contains(step) or run.jittered
+            if traced or step == 0:  # A folder that is of no use shows in the first block.
+                outcome = marking if policy.goes_on else raising
+                capturing = stack.enter_context(Capturing(run, step))
+                with capturing.guarded():
+                    _prepare(session, policy)
+                if traced:
+                    capturing.begin(
+                        model, optimizer, selection, lambda w: _tracer(session, step, w)
+                    )
+                stack.enter_context(outcome(session, step, capturing, policy))
+            yield
+    finally:
+        session.inside = False
+
+
+def _prepare(session: Session, policy: Policy) -> None:
+    try:
+        session.folder.mkdir(parents=True, exist_ok=True)
+    except OSError as failure:
+        raise error(
+            f"cannot create the folder {session.folder}",
+            str(failure),
+            advice="trace to another one",
+        ) from None
+    if policy.goes_on and session.mark is None:
+        session.mark = Mark(session.folder, session.run.steps)
+    if session.obstacle is not None:
+        raise TraceError(str(session.obstacle))
+
+
+def wait_for_ranks(session: Session) -> None:
+    """Waits, for a bounded time, until every rank has stored the latest step."""
+    capture.wait_for_ranks(session.folder, session.blocks - 1, world()[1], _WAIT_SECONDS)
+
+
+def _load_weights(model: Model, optimizer: Any, folder: Path) -> None:
+    plan = capture.Plan(folder)
+    for weight in model.parameters:
+        local, layout, _ = _pytorch.unwrap(weight.tensor)
+        plan.load(weight.name, local, f"{layout} {weight.layout}", *world())
+    if _megatron.is_optimizer(optimizer):
+        optimizer.reload_model_params()
+
+
+def _tracer(session: Session, step: int, weights: list[Weight]) -> Any:
+    stored = session.run.steps.contains(step)
+    if stored:
+        _disk_space.check(session.folder, step, weights)
+    tracer = new_tracer(session.folder, session.run, step)
+    session.begun = session.begun or stored
+    return tracer

@@ -1,0 +1,1 @@
+"""What ttrace knows of each framework."""
