@@ -27,6 +27,7 @@ add_subdirectory(libttrace)
 add_subdirectory(thresholds)
 add_subdirectory(compare)
 add_subdirectory(report)
+add_subdirectory(check)
 add_subdirectory(cli)
 
 include(cmake/Torch.cmake)

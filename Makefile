@@ -10,7 +10,7 @@ FUZZ_SECONDS ?= 1200
 # One translation unit per folder: quicker from scratch, slower after an edit.
 UNITY        ?= ON
 
-NATIVE  := libttrace thresholds compare report cli collect hooks python
+NATIVE  := libttrace thresholds compare report check cli collect hooks python
 FOLDERS ?= $(NATIVE) $(wildcard benchmarks examples scripts tests)
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)

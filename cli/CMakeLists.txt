@@ -4,7 +4,7 @@ list(FILTER sources EXCLUDE REGEX "/main[.]cpp$")
 add_library(ttrace_commands STATIC ${sources})
 target_include_directories(ttrace_commands PUBLIC src)
 target_compile_definitions(ttrace_commands PUBLIC TTRACE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(ttrace_commands PUBLIC ttrace_report PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
+target_link_libraries(ttrace_commands PUBLIC ttrace_check PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
 
 add_executable(ttrace_cli src/main.cpp)
 set_target_properties(ttrace_cli PROPERTIES OUTPUT_NAME ttrace INSTALL_RPATH "$ORIGIN/../lib")

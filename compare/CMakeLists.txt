@@ -1,2 +1,2 @@
 ttrace_library(compare STATIC)
-target_link_libraries(ttrace_compare PUBLIC ttrace_thresholds PRIVATE Eigen3::Eigen fmt::fmt yaml-cpp::yaml-cpp Threads::Threads)
+target_link_libraries(ttrace_compare PUBLIC ttrace_thresholds PRIVATE Eigen3::Eigen fmt::fmt Threads::Threads)

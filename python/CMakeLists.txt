@@ -12,7 +12,7 @@ endif()
 if(SKBUILD OR TARGET ttrace_torch)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   Python_add_library(_core MODULE WITH_SOABI src/core.cpp)
-  target_link_libraries(_core PRIVATE ttrace_report)
+  target_link_libraries(_core PRIVATE ttrace_check)
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
   set_target_properties(_core PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/lib")
   # pip's isolated build has the pybind11 package. Any other build can borrow torch's headers of it.

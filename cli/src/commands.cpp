@@ -13,6 +13,7 @@
 #include "ttrace/agree.h"
 #include "ttrace/mapping.h"
 #include "ttrace/render.h"
+#include "ttrace/rules_file.h"
 #include "ttrace/suggest.h"
 
 namespace ttrace {
@@ -27,7 +28,7 @@ auto setting(const Arguments& arguments, const std::string& key, Parse parse) {
 }
 
 Rules rules_of(const Arguments& arguments) {
-  return setting(arguments, "rules", Rules::load).value_or(Rules());
+  return setting(arguments, "rules", load_rules).value_or(Rules());
 }
 
 std::optional<fs::path> reference_of(const Arguments& arguments) {
@@ -68,14 +69,14 @@ fs::path gate_file_of(const Arguments& arguments) {
 
 /// Adds each file that it reads to `inputs`, even if it then throws.
 Gate gate_of(const Arguments& arguments, std::vector<fs::path>& inputs) {
-  const LoadRules load_rules = [&](const fs::path& path) {
-    return Rules::load(inputs.emplace_back(path));
+  const LoadRules load = [&](const fs::path& path) {
+    return load_rules(inputs.emplace_back(path));
   };
   Gate gate;
   if (arguments.candidate.empty() && arguments.reference.empty()) {
     const fs::path file = gate_file_of(arguments);
     inputs.push_back(file);
-    gate = read_gate_file(file, load_rules);
+    gate = read_gate_file(file, load);
     select_candidates(gate, arguments.names);
   } else if (arguments.candidate.empty() || arguments.reference.empty()) {
     throw Error("--reference and --candidate go together", {}, "give a command to each");
@@ -87,7 +88,7 @@ Gate gate_of(const Arguments& arguments, std::vector<fs::path>& inputs) {
     gate.reference.command = arguments.reference;
     gate.candidates.push_back({.command = arguments.candidate});
   }
-  for (const auto& [key, text] : arguments.settings) apply_setting(gate, key, text, load_rules);
+  for (const auto& [key, text] : arguments.settings) apply_setting(gate, key, text, load);
   auto& files = gate.reference.depends_on;
   files.insert(files.end(), arguments.depends_on.begin(), arguments.depends_on.end());
   inputs.insert(inputs.end(), files.begin(), files.end());

@@ -23,23 +23,22 @@ std::filesystem::path typed_path(const std::string& text) {
 }
 
 void apply_to_candidate(Gate::Candidate& candidate, const std::string& key, const std::string& text,
-                        const LoadRules& load_rules) {
+                        const LoadRules& load) {
   if (key == "timeout") candidate.timeout = parse_duration(text);
   if (key == "calibrate") candidate.calibrate = parse_switch(text);
   if (key == "narrow") candidate.narrow = parse_switch(text);
   if (key == "false-alarm-rate") candidate.options.false_alarm_rate = parse_rate(text);
-  if (key == "rules") candidate.options.rules = load_rules(typed_path(text));
+  if (key == "rules") candidate.options.rules = load(typed_path(text));
 }
 
 void apply_to_gate(Gate& gate, const std::string& key, const std::string& text,
-                   const LoadRules& load_rules) {
+                   const LoadRules& load) {
   if (key == "dir") gate.folder = typed_path(text);
   if (key == "steps") gate.steps = parse_step_range(text);
   if (key == "max-jobs") gate.max_jobs = parse_job_count(text);
   if (key == "total-timeout") gate.total_timeout = parse_duration(text);
   if (key == "timeout") gate.reference.timeout = parse_duration(text);
-  for (Gate::Candidate& candidate : gate.candidates)
-    apply_to_candidate(candidate, key, text, load_rules);
+  for (Gate::Candidate& candidate : gate.candidates) apply_to_candidate(candidate, key, text, load);
 }
 
 /// Replaces each "{name}", but not the shell's "${name}". Stops once it is too long for a command.
@@ -62,8 +61,8 @@ const YamlValue* find_field(const std::vector<YamlValue>& fields, const std::str
 
 class GateReader {
  public:
-  GateReader(const std::string& text, const std::string& source, const LoadRules& load_rules)
-      : file_(text, source), load_rules_(load_rules) {}
+  GateReader(const std::string& text, const std::string& source, const LoadRules& load)
+      : file_(text, source), load_(load) {}
 
   Gate read() {
     const auto fields = file_.fields(
@@ -74,7 +73,7 @@ class GateReader {
     for (const YamlValue& field : fields) {
       if (field.key == "reference" || field.key == "candidates") continue;
       at_line(field,
-              [&](const std::string& text) { apply_to_gate(gate_, field.key, text, load_rules_); });
+              [&](const std::string& text) { apply_to_gate(gate_, field.key, text, load_); });
     }
     common_ = gate_.candidates.front();
     gate_.candidates.clear();
@@ -177,7 +176,7 @@ class GateReader {
     for (const YamlValue& field : fields) {
       if (field.key == "name" || field.key == "command" || field.key == "matrix") continue;
       at_line(field, [&](const std::string& text) {
-        apply_to_candidate(variants[0], field.key, text, load_rules_);
+        apply_to_candidate(variants[0], field.key, text, load_);
       });
     }
     if (const YamlValue* matrix = find_field(fields, "matrix")) {
@@ -240,24 +239,24 @@ class GateReader {
   }
 
   YamlFile file_;
-  const LoadRules& load_rules_;
+  const LoadRules& load_;
   Gate gate_;
   Gate::Candidate common_;
 };
 
 }  // namespace
 
-Gate read_gate_file(const std::filesystem::path& path, const LoadRules& load_rules) {
-  return parse_gate(YamlFile::read(path), path.string(), load_rules);
+Gate read_gate_file(const std::filesystem::path& path, const LoadRules& load) {
+  return parse_gate(YamlFile::read(path), path.string(), load);
 }
 
-Gate parse_gate(const std::string& text, const std::string& source, const LoadRules& load_rules) {
-  return GateReader(text, source, load_rules).read();
+Gate parse_gate(const std::string& text, const std::string& source, const LoadRules& load) {
+  return GateReader(text, source, load).read();
 }
 
 void apply_setting(Gate& gate, const std::string& key, const std::string& text,
-                   const LoadRules& load_rules) {
-  apply_to_gate(gate, key, text, load_rules);
+                   const LoadRules& load) {
+  apply_to_gate(gate, key, text, load);
 }
 
 void select_candidates(Gate& gate, const std::vector<std::string>& patterns) {

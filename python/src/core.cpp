@@ -12,6 +12,7 @@
 #include "ttrace/reader.h"
 #include "ttrace/render.h"
 #include "ttrace/repeat.h"
+#include "ttrace/rules_file.h"
 
 namespace py = pybind11;
 
@@ -21,7 +22,7 @@ namespace {
 using Path = std::filesystem::path;
 using NoGil = py::call_guard<py::gil_scoped_release>;
 
-Rules rules_from(const std::optional<Path>& path) { return path ? Rules::load(*path) : Rules(); }
+Rules rules_from(const std::optional<Path>& path) { return path ? load_rules(*path) : Rules(); }
 
 CompareOptions options_from(const std::optional<Path>& rules,
                             const std::optional<std::string>& steps, std::optional<double> rate) {

@@ -7,6 +7,7 @@
 #include "checks.h"
 #include "gate_file.h"
 #include "scratch_folder.h"
+#include "ttrace/rules_file.h"
 #include "ttrace/trace.h"
 
 namespace ttrace::test {
@@ -82,7 +83,7 @@ TEST(Limits, RulesPastOneAreRefusedWithTheirLine) {
   for (const std::string& text :
        {doubling, times(40, "["), times(40, "- "), times(kLargestYaml / 2 + 1, "#\n"),
         "[&a " + times(200'000, "x") + times(100, ", *a") + "]"}) {
-    const auto message = refusal([&] { return Rules::parse(text, "rules.yaml"); });
+    const auto message = refusal([&] { return parse_rules(text, "rules.yaml"); });
     EXPECT_TRUE(mentions(message, "line "));
     EXPECT_TRUE(mentions(message, "the limit of"));
   }
@@ -93,7 +94,7 @@ TEST(Limits, AMatrixCannotMultiplyWithoutBound) {
     return refusal([&] {
       return parse_gate(
           "reference: a\ncandidates:\n  b:\n    command: " + command + "\n    matrix:\n" + matrix,
-          "ttrace.yaml", Rules::load);
+          "ttrace.yaml", load_rules);
     });
   };
   std::string doubling;
@@ -108,7 +109,7 @@ TEST(Limits, AMatrixCannotMultiplyWithoutBound) {
 
 TEST(Limits, ARenameWithManyStarsTakesNoTimeToFail) {
   const std::string name = times(200, "a");
-  EXPECT_EQ(Rules::parse("rename: {'" + times(50, "*a") + "b': c}", "rules").rename(name), name);
+  EXPECT_EQ(parse_rules("rename: {'" + times(50, "*a") + "b': c}", "rules").rename(name), name);
 }
 
 }  // namespace

@@ -1,15 +1,14 @@
-#include "ttrace/rules.h"
-
 #include <gtest/gtest.h>
 
 #include "checks.h"
 #include "scratch_folder.h"
+#include "ttrace/rules_file.h"
 #include "ttrace/run.h"
 
 namespace ttrace::test {
 namespace {
 
-Rules rules_of(const std::string& text) { return Rules::parse(text, "rules.yaml"); }
+Rules rules_of(const std::string& text) { return parse_rules(text, "rules.yaml"); }
 
 TensorId weight_in(const std::string& module) {
   return {.module = module, .role = Role::weight, .path = "weight"};
@@ -47,7 +46,7 @@ TEST(RulesFile, MayBeSavedWithAByteOrderMarkAndCarriageReturns) {
   }
   const ScratchFolder folder;
   write_text(folder.path() / "rules.yaml", text);
-  expect_every_section(Rules::load(folder.path() / "rules.yaml"));
+  expect_every_section(load_rules(folder.path() / "rules.yaml"));
 }
 
 TEST(RulesFile, TakesKeywordsInAnyCaseButNamesAsTheyAre) {
@@ -69,7 +68,7 @@ TEST(RulesFile, MayBeEmpty) {
 TEST(RulesFile, ThatIsAbsentIsRefusedByName) {
   const ScratchFolder folder;
   const auto path = folder.path() / "rules.yaml";
-  EXPECT_TRUE(mentions(refusal([&] { return Rules::load(path); }), path));
+  EXPECT_TRUE(mentions(refusal([&] { return load_rules(path); }), path));
 }
 
 TEST(RulesFile, NamesTheLineOfAMistake) {

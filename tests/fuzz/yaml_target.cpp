@@ -33,14 +33,14 @@ void use(const Rules& rules) {
 
 /// No path that an input names is opened.
 Rules stand_in_rules(const std::filesystem::path& path) {
-  return Rules::parse(path.extension() == ".yaml" ? "ignore: a" : "wrong", path);
+  return parse_rules(path.extension() == ".yaml" ? "ignore: a" : "wrong", path);
 }
 
 }  // namespace
 
 bool yaml_target(std::string_view text) {
   const std::string typed(text);
-  const bool as_rules = accepts([&] { use(Rules::parse(typed, "typed.yaml")); });
+  const bool as_rules = accepts([&] { use(parse_rules(typed, "typed.yaml")); });
   const bool as_gate = accepts([&] { return parse_gate(typed, "typed.yaml", stand_in_rules); });
   return as_rules || as_gate;
 }

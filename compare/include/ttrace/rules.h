@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <set>
 
 #include "ttrace/layout.h"
@@ -14,9 +13,6 @@ namespace ttrace {
 class Rules {
  public:
   Rules() = default;
-  /// Throws `Error`, with the line, for anything that it does not understand.
-  [[nodiscard]] static Rules load(const std::filesystem::path& path);
-  [[nodiscard]] static Rules parse(const std::string& text, const std::string& source);
 
   /// The reference's name for a module or parameter of the candidate.
   [[nodiscard]] std::string rename(const std::string& name) const;

@@ -1,8 +1,9 @@
+#include "ttrace/rules_file.h"
+
 #include <fmt/format.h>
 
 #include <algorithm>
 
-#include "ttrace/rules.h"
 #include "ttrace/yaml_file.h"
 
 namespace ttrace {
@@ -88,12 +89,12 @@ class RulesParser {
   Rules rules_;
 };
 
-Rules Rules::parse(const std::string& text, const std::string& source) {
+Rules parse_rules(const std::string& text, const std::string& source) {
   return RulesParser(text, source).parse();
 }
 
-Rules Rules::load(const std::filesystem::path& path) {
-  return parse(YamlFile::read(path), path.string());
+Rules load_rules(const std::filesystem::path& path) {
+  return parse_rules(YamlFile::read(path), path.string());
 }
 
 }  // namespace ttrace
