@@ -42,7 +42,7 @@ std::uint64_t BackgroundWriter::store(const Record& record, const ByteSource& so
   return sum;
 }
 
-void BackgroundWriter::list(Record record) { push({std::move(record)}); }
+void BackgroundWriter::index(Record record) { push({std::move(record)}); }
 
 std::int64_t BackgroundWriter::wait_for_room(std::int64_t bytes) {
   std::unique_lock lock(mutex_);
@@ -100,13 +100,13 @@ void BackgroundWriter::drain() {
   for (bool last = false; !last; batch.clear()) {
     {
       std::unique_lock lock(mutex_);
-      const auto called = [&] { return stopping_ || urgent_; };
-      for (bool more = true; more && !called();) {
+      const auto woken = [&] { return stopping_ || urgent_; };
+      for (bool more = true; more && !woken();) {
         lock.unlock();
         more = !dropping_ && file_->prepare();
         lock.lock();
       }
-      has_work_.wait(lock, called);
+      has_work_.wait(lock, woken);
       urgent_ = false;
       last = stopping_;
       batch.swap(queue_);

@@ -33,10 +33,10 @@ constexpr std::array<TypePair, 12> kTypes = {{
     {at::kBool, DType::boolean},
 }};
 
-// Traces hold dense values. A sparse tensor is first made dense in host memory, and an expanded one
-// only fills the sink.
-constexpr double kMostSparseBytes = 0x1p30;
-constexpr double kMostExpandedBytes = 0x1p34;
+// Traces hold dense values. A sparse tensor is made dense in host memory. An expanded one is copied
+// piece by piece, so it may be larger.
+constexpr double kMaxSparseBytes = 0x1p30;
+constexpr double kMaxExpandedBytes = 0x1p34;
 
 bool is_subclass(const at::Tensor& tensor) {
   return tensor.key_set().has(c10::DispatchKey::Python);
@@ -56,14 +56,14 @@ std::string why_not_stored(const at::Tensor& tensor) {
   if (tensor.dim() + (tensor.is_complex() ? 1 : 0) > kMostDims) return "it has over 32 dims";
   const double bytes = static_cast<double>(tensor.numel()) * static_cast<double>(tensor.itemsize());
   if (tensor.layout() != at::kStrided) {
-    if (bytes > kMostSparseBytes) return "it is sparse, and would take over 1 GiB if dense";
-  } else if (bytes > kMostExpandedBytes && bytes > static_cast<double>(tensor.storage().nbytes())) {
+    if (bytes > kMaxSparseBytes) return "it is sparse, and would take over 1 GiB if dense";
+  } else if (bytes > kMaxExpandedBytes && bytes > static_cast<double>(tensor.storage().nbytes())) {
     return "it is expanded, and would take over 16 GiB if dense";
   }
   return {};
 }
 
-/// A sparse tensor leaves its device first, where memory is scarcer.
+/// A sparse tensor is made dense on the host, because device memory is scarcer.
 at::Tensor strided(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided ? tensor : tensor.cpu().to_dense();
 }
@@ -77,7 +77,7 @@ at::Tensor copy_to_host(const at::Tensor& tensor) {
       .copy_(dense);
 }
 
-void describe(Record& record, at::IntArrayRef sizes, at::ScalarType type) {
+void set_dtype_and_shape(Record& record, at::IntArrayRef sizes, at::ScalarType type) {
   record.dtype = dtype_of(c10::toRealValueType(type)).value_or(DType::f32);
   if (!record.flat) record.shape = sizes.vec();
   if (!c10::isComplexType(type)) return;
@@ -88,12 +88,12 @@ void describe(Record& record, at::IntArrayRef sizes, at::ScalarType type) {
 /// Adds the record with the values that `open(record)` gives, or with the reason why it has none.
 /// Nothing that goes wrong with one tensor may end the job's step.
 template <typename Open>
-void add_to(Sink& sink, Record record, const Local& local, Open open) {
+void add_to(Sink& sink, Record record, const LocalTensor& local, Open open) {
   record.layout.insert(record.layout.begin(), local.layout.begin(), local.layout.end());
   try {
     if (record.missing.empty()) record.missing = why_not_stored(local.tensor);
     if (record.missing.empty()) {
-      const Unobserved unobserved;
+      const UnobservedGuard unobserved;
       const ByteSource source = open(record);
       if (record.missing.empty()) return sink.add(record, source);
     }
@@ -107,7 +107,7 @@ void add_to(Sink& sink, Record record, const Local& local, Open open) {
   sink.add(std::move(record), {});
 }
 
-double distance(const at::Tensor& from, const at::Tensor& to, DType dtype) {
+double relative_error(const at::Tensor& from, const at::Tensor& to, DType dtype) {
   const auto values = [&](const at::Tensor& host) {
     return Values{static_cast<const std::byte*>(host.const_data_ptr()), dtype};
   };
@@ -117,20 +117,20 @@ double distance(const at::Tensor& from, const at::Tensor& to, DType dtype) {
 
 }  // namespace
 
-Local localize(const at::Tensor& tensor, const Unwrap& unwrap) {
-  Local local{.tensor = tensor};
+LocalTensor to_local(const at::Tensor& tensor, const Unwrap& unwrap) {
+  LocalTensor local{.tensor = tensor};
   if (is_subclass(tensor) && unwrap) {
     const at::DisableRecordFunctionGuard unrecorded;
     local = unwrap(tensor);
   }
   if (!is_subclass(local.tensor)) {
-    const Unobserved unobserved;
+    const UnobservedGuard unobserved;
     local.tensor = local.tensor.detach();
   }
   return local;
 }
 
-Unobserved::Unobserved()
+UnobservedGuard::UnobservedGuard()
     : no_grad_(false), excluded_(c10::python_ks | c10::autocast_dispatch_keyset) {}
 
 std::optional<DType> dtype_of(at::ScalarType type) {
@@ -143,7 +143,7 @@ at::ScalarType scalar_type_of(DType dtype) {
   return found == kTypes.end() ? at::kFloat : found->first;
 }
 
-void Collector::add(Record record, const Local& local, const at::Tensor& substitute) {
+void Collector::add(Record record, const LocalTensor& local, const at::Tensor& substitute) {
   const auto sink = open_sink();
   if (!sink) return;
   at::Tensor values;
@@ -154,9 +154,10 @@ void Collector::add(Record record, const Local& local, const at::Tensor& substit
     } else if (local.scale.defined()) {
       values = copy_to_host(values).to(at::kFloat).div(copy_to_host(local.scale));
     }
-    describe(filled, values.sizes(), values.scalar_type());
+    set_dtype_and_shape(filled, values.sizes(), values.scalar_type());
     if (substitute.defined())
-      filled.replaced = distance(copy_to_host(substitute), copy_to_host(values), filled.dtype);
+      filled.replaced =
+          relative_error(copy_to_host(substitute), copy_to_host(values), filled.dtype);
     return bytes_of(values);
   });
 }
@@ -165,18 +166,18 @@ Collector::Snapshot Collector::snapshot(const at::Tensor& tensor) {
   if (!open_sink()) return {};
   try {
     if (!why_not_stored(tensor).empty()) return {};
-    const Unobserved unobserved;
+    const UnobservedGuard unobserved;
     at::Tensor copy = copy_to_host(tensor);
     const std::scoped_lock lock(mutex_);
     snapshots_.push_back(std::move(copy));
     return {snapshots_.size() - 1};
   } catch (const std::exception&) {
-    return {};  // `add_change` records that it is missing.
+    return {};  // `add_update` records that it is missing.
   }
 }
 
 at::Tensor Collector::copy_of(Snapshot snapshot, bool release) {
-  if (is_inherited()) return {};
+  if (in_forked_child()) return {};
   const std::scoped_lock lock(mutex_);
   if (snapshot.row >= snapshots_.size()) return {};
   return release ? std::move(snapshots_[snapshot.row]) : snapshots_[snapshot.row];
@@ -190,7 +191,7 @@ bool Collector::changed(Snapshot before, const at::Tensor& tensor) {
          std::memcmp(old.const_data_ptr(), now.const_data_ptr(), old.nbytes()) != 0;
 }
 
-void Collector::add_change(Record record, Snapshot before, const Local& after) {
+void Collector::add_update(Record record, Snapshot before, const LocalTensor& after) {
   const auto sink = open_sink();
   if (!sink) return;
   const at::Tensor old = copy_of(before, true);
@@ -201,21 +202,21 @@ void Collector::add_change(Record record, Snapshot before, const Local& after) {
       return ByteSource{};
     }
     const auto wide = c10::promoteTypes(old.scalar_type(), at::kFloat);
-    describe(filled, old.sizes(), wide);
-    return bytes_of_change(old, strided(after.tensor), wide);
+    set_dtype_and_shape(filled, old.sizes(), wide);
+    return bytes_of_update(old, strided(after.tensor), wide);
   });
 }
 
 std::optional<HeldStep> Collector::commit(Header header, std::vector<Call> calls) {
   if (const auto sink = open_sink()) return sink->commit(std::move(header), std::move(calls));
   throw Error("step " + std::to_string(header.step) + " can no longer be stored",
-              {is_inherited() ? "this process was forked inside the block" : "it was abandoned"},
+              {in_forked_child() ? "this process was forked inside the block" : "it was abandoned"},
               "let the process that entered the block leave it");
 }
 
 void Collector::close() {
   // A forked child has the sink's locks but not its thread, and must not touch the parent's file.
-  if (is_inherited()) {
+  if (in_forked_child()) {
     if (sink_) std::ignore = new std::shared_ptr(std::move(sink_));
     return;
   }
@@ -227,7 +228,7 @@ void Collector::close() {
 }
 
 std::shared_ptr<Sink> Collector::open_sink() {
-  if (is_inherited()) return nullptr;
+  if (in_forked_child()) return nullptr;
   const std::scoped_lock lock(mutex_);
   return sink_;
 }

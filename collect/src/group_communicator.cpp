@@ -13,7 +13,7 @@
 namespace ttrace {
 namespace {
 
-/// The job needs its device's memory, so longer messages go in parts.
+/// Messages go through a device buffer of at most this size, to spare the job's memory.
 constexpr std::size_t kStagedBytes = std::size_t{16} << 20;
 
 class GroupCommunicator final : public Communicator {
@@ -50,7 +50,7 @@ class GroupCommunicator final : public Communicator {
   /// The backend gets a copy even on the host: it may still write to it after a timeout.
   template <typename Value, typename Start>
   void exchange(std::span<Value> values, at::ScalarType type, Start start) {
-    const Unobserved unobserved;
+    const UnobservedGuard unobserved;
     try {
       const c10::DeviceGuard on_device(device_);
       while (!values.empty()) {

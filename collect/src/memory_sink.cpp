@@ -17,12 +17,12 @@ std::uint64_t MemorySink::store(const Record& record, const ByteSource& source) 
   bytes_ += bytes;
   try {
     if (bytes_ > max_bytes_) {
-      refusal_ = "it may take " + megabytes(max_bytes_);
+      failure_ = "it may take " + megabytes(max_bytes_);
     } else {
       latest_ = allocate_host(bytes);
     }
   } catch (const std::bad_alloc&) {
-    refusal_ = "the system refused that much";
+    failure_ = "the system refused that much";
   }
   if (failed()) {
     step_ = {};
@@ -37,7 +37,7 @@ std::uint64_t MemorySink::store(const Record& record, const ByteSource& source) 
   return sum;
 }
 
-void MemorySink::list(Record record) {
+void MemorySink::index(Record record) {
   std::shared_ptr<const std::byte> values;
   if (record.missing.empty())
     values = values_.try_emplace(values_key(record), std::move(latest_)).first->second;
@@ -49,7 +49,7 @@ std::optional<HeldStep> MemorySink::finish(Header header, std::vector<Call> call
   if (failed()) {
     throw Error("step " + std::to_string(header.step) + " does not fit into host memory",
                 {"rank " + std::to_string(header.rank) + " needs at least " + megabytes(bytes_) +
-                 ", and " + refusal_},
+                 ", and " + failure_},
                 "capture less with level=\"layers\", include= or exclude=, or trace to a folder");
   }
   step_.header = std::move(header);

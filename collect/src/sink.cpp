@@ -44,20 +44,20 @@ std::uint64_t Sink::hash(const ByteSource& source, std::int64_t begin, std::int6
 void Sink::add(Record record, const ByteSource& source) {
   const std::scoped_lock lock(adding_);
   if (committed_ || failed()) return;
-  if (!record.missing.empty()) return list(std::move(record));
+  if (!record.missing.empty()) return index(std::move(record));
 
-  // The first block shows most tensors to be new, and those are read only once.
+  // Most new tensors differ in their first block, and so are read only once.
   const std::int64_t bytes = record.bytes();
   const bool one_block = bytes <= kChecksumBlock;
   record.checksum = hash(source, 0, std::min(bytes, kChecksumBlock));
   if (one_block || !first_blocks_.insert(values_key(record)).second) {
     if (!one_block) record.checksum += hash(source, kChecksumBlock, bytes);
-    if (stored_.contains(values_key(record))) return list(std::move(record));
+    if (stored_.contains(values_key(record))) return index(std::move(record));
   }
   const bool in_scratch = one_block && source.in_place == nullptr;
   record.checksum = in_scratch ? store(record, {scratch_.data()}) : store(record, source);
   stored_.insert(values_key(record));
-  list(std::move(record));
+  index(std::move(record));
 }
 
 std::optional<HeldStep> Sink::commit(Header header, std::vector<Call> calls) {

@@ -8,7 +8,7 @@
 namespace ttrace {
 namespace {
 
-bool lies_in_place(const at::Tensor& tensor) {
+bool is_contiguous_on_host(const at::Tensor& tensor) {
   return tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
 }
 
@@ -42,18 +42,19 @@ void copy_range(const at::Tensor& tensor, std::int64_t first, const at::Tensor& 
 }  // namespace
 
 ByteSource bytes_of(const at::Tensor& tensor) {
-  if (lies_in_place(tensor)) return {static_cast<const std::byte*>(tensor.const_data_ptr())};
+  if (is_contiguous_on_host(tensor))
+    return {static_cast<const std::byte*>(tensor.const_data_ptr())};
   return {.read = [tensor](std::int64_t offset, std::span<std::byte> out) {
     copy_range(tensor, offset / tensor.element_size(), as_tensor(out, tensor.scalar_type()));
   }};
 }
 
-ByteSource bytes_of_change(const at::Tensor& before, const at::Tensor& after, at::ScalarType wide) {
+ByteSource bytes_of_update(const at::Tensor& before, const at::Tensor& after, at::ScalarType wide) {
   return {.read = [old = before.view(-1), after, wide](std::int64_t offset,
                                                        std::span<std::byte> bytes) {
     at::Tensor out = as_tensor(bytes, wide);
     const std::int64_t first = offset / out.element_size();
-    const bool direct = lies_in_place(after) && after.scalar_type() == wide;
+    const bool direct = is_contiguous_on_host(after) && after.scalar_type() == wide;
     if (!direct) copy_range(after, first, out);
     at::sub_out(out, direct ? after.view(-1).narrow(0, first, out.numel()) : out,
                 old.narrow(0, first, out.numel()));

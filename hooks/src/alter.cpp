@@ -12,7 +12,7 @@
 namespace ttrace {
 namespace {
 
-/// Noise takes five wide copies of this many elements, on a device that the job may have filled.
+/// Noise is added this many elements at a time: it takes five FP32 temporaries on the device.
 constexpr std::int64_t kNoisePiece = 1 << 22;
 
 bool is_plain(const at::Tensor& tensor) {
@@ -20,7 +20,7 @@ bool is_plain(const at::Tensor& tensor) {
          dtype_of(tensor.scalar_type());
 }
 
-/// Neither the rank nor the call's index enters the seed: replicas and recomputations repeat it.
+/// Leaves out the rank and the call's index, so that replicas and recomputations get equal noise.
 std::uint64_t seed_of(const Jitter& jitter, const Call& call, const TensorId& id) {
   const std::string key = call.module + "/" + std::to_string(id.step) + "/" +
                           std::to_string(call.microbatch) + "/" + std::string(to_string(id.role)) +
@@ -28,42 +28,42 @@ std::uint64_t seed_of(const Jitter& jitter, const Call& call, const TensorId& id
   return checksum(std::as_bytes(std::span(key)), jitter.seed);
 }
 
-void add_noise(const at::Tensor& values, double least_reach, std::uint64_t seed) {
-  const auto own = dtype_of(values.scalar_type());
-  if (!own || !is_plain(values) || !is_floating(*own) || size_of(*own) == 1) return;
-  const Unobserved unobserved;
-  const double reach = std::max(epsilon(*own), least_reach);
-  const auto wide = *own == DType::f64 ? at::kDouble : at::kFloat;
+void add_noise(const at::Tensor& values, double min_amplitude, std::uint64_t seed) {
+  const auto dtype = dtype_of(values.scalar_type());
+  if (!dtype || !is_plain(values) || !is_floating(*dtype) || size_of(*dtype) == 1) return;
+  const UnobservedGuard unobserved;
+  const double amplitude = std::max(epsilon(*dtype), min_amplitude);
+  const auto wide = *dtype == DType::f64 ? at::kDouble : at::kFloat;
   // A generator of its own leaves the job's random numbers as they are.
   const auto generator = at::detail::createCPUGenerator(seed);
   const auto pieces =
       values.is_contiguous() ? values.view(-1).split(kNoisePiece) : std::vector{values};
   for (const at::Tensor& piece : pieces) {
     const at::Tensor noise = at::empty(piece.sizes(), at::TensorOptions(wide))
-                                 .uniform_(-reach, reach, generator)
+                                 .uniform_(-amplitude, amplitude, generator)
                                  .to(piece.device());
     const at::Tensor exact = piece.to(wide);
-    // Masks hold infinities and the format's lowest number, and must keep them.
-    piece.copy_(exact.addcmul(exact, noise).where(exact.abs().lt(largest(*own) / 2), exact));
+    // Masks hold infinities and the dtype's lowest number, and must keep them.
+    piece.copy_(exact.addcmul(exact, noise).where(exact.abs().lt(largest(*dtype) / 2), exact));
   }
 }
 
-at::Tensor unseen_clone(const at::Tensor& tensor) {
-  const at::DisableRecordFunctionGuard unseen;
+at::Tensor unobserved_clone(const at::Tensor& tensor) {
+  const at::DisableRecordFunctionGuard unobserved;
   return tensor.clone();
 }
 
 }  // namespace
 
 void overwrite(const at::Tensor& target, const at::Tensor& values) {
-  const Unobserved unobserved;
+  const UnobservedGuard unobserved;
   target.variable_data().copy_(values);
 }
 
 at::Tensor with_values(const at::Tensor& gradient, const at::Tensor& values, const Unwrap& unwrap) {
-  at::Tensor copy = unseen_clone(gradient);
-  const at::Tensor local = localize(copy, unwrap).tensor;
-  const Unobserved unobserved;
+  at::Tensor copy = unobserved_clone(gradient);
+  const at::Tensor local = to_local(copy, unwrap).tensor;
+  const UnobservedGuard unobserved;
   overwrite(local, values.defined() ? values : local.new_zeros({}));
   return copy;
 }
@@ -71,22 +71,23 @@ at::Tensor with_values(const at::Tensor& gradient, const at::Tensor& values, con
 at::Tensor Alterations::jittered(const Call& call, const TensorId& id, const at::Tensor& output,
                                  Arithmetic arithmetic) const {
   if (!jitter_ || !output.is_floating_point()) return output;
-  const auto reach = [&](bool backward) {
+  const auto amplitude = [&](bool backward) {
     if (arithmetic == Arithmetic::positions) return 0.0;
-    // Ranks that pick their own scales round on another grid, which no small jitter imitates.
+    // Ranks with different FP8 scales round differently, so the jitter is as large as that error.
     if (arithmetic == Arithmetic::quantized) return std::sqrt(3.0) * fp8_product_error(backward);
     return epsilon(jitter_->format);
   };
-  const auto noisy = [unwrap = unwrap_](const at::Tensor& tensor, double size, std::uint64_t seed) {
-    at::Tensor copy = unseen_clone(tensor);
-    add_noise(localize(copy, unwrap).tensor, size, seed);
+  const auto noisy = [unwrap = unwrap_](const at::Tensor& tensor, double width,
+                                        std::uint64_t seed) {
+    at::Tensor copy = unobserved_clone(tensor);
+    add_noise(to_local(copy, unwrap).tensor, width, seed);
     return copy;
   };
   const auto seed = seed_of(*jitter_, call, id);
-  at::Tensor copy = noisy(output, reach(false), seed);
+  at::Tensor copy = noisy(output, amplitude(false), seed);
   if (copy.grad_fn()) {
-    change_gradient(copy, [noisy, size = reach(true), seed](const at::Tensor& gradient) {
-      return noisy(gradient, size, ~seed);
+    change_gradient(copy, [noisy, width = amplitude(true), seed](const at::Tensor& gradient) {
+      return noisy(gradient, width, ~seed);
     });
   }
   return copy;
@@ -101,7 +102,7 @@ at::Tensor Alterations::substitute(const Call& call, const TensorId& id,
   }
   // Gradients are replaced by copies. An expanded input or output cannot be written in place.
   if (!is_backward(id.role) && at::has_internal_overlap(like) == at::MemOverlap::Yes) return {};
-  const Unobserved unobserved;
+  const UnobservedGuard unobserved;
   // NOLINTNEXTLINE(*-const-cast): torch has no read-only tensor, and this one is copied at once
   auto* bytes = const_cast<std::byte*>(substitutes_->values(*record).data);
   at::Tensor values = at::from_blob(bytes, like.sizes(), scalar_type_of(record->dtype))
@@ -110,12 +111,12 @@ at::Tensor Alterations::substitute(const Call& call, const TensorId& id,
   return values;
 }
 
-void load_weight(const Plan& plan, const std::string& name, const Local& parameter, int rank,
+void load_weight(const Plan& plan, const std::string& name, const LocalTensor& parameter, int rank,
                  int world_size) {
   const at::Tensor& target = parameter.tensor;
   auto part = plan.weight(name, parameter.layout, target.sizes().vec(), rank, world_size);
   if (!part || target.numel() == 0) return;
-  const Unobserved unobserved;
+  const UnobservedGuard unobserved;
   target.copy_(at::from_blob(part->bytes.data(), target.sizes(), scalar_type_of(part->dtype)));
 }
 

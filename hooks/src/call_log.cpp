@@ -8,19 +8,19 @@
 
 namespace ttrace {
 
-/// Forward and backward passes interleave, so only the node that asks for a recomputation can say
-/// which microbatch it is for. A checkpoint around a whole call makes its node just before it.
+/// The forward call that made the running autograd node, which gives a recomputation its
+/// microbatch. A checkpoint around a whole call makes its node just before that call.
 const Call* CallLog::origin_of_current_node() const {
   const auto node = torch::autograd::get_current_node();
   if (!node) return nullptr;
   const Call* following = nullptr;
-  for (const Span& span : spans_ | std::views::reverse) {
-    if (span.thread != node->thread_id()) continue;
-    const Call* call = &calls_[static_cast<std::size_t>(span.row)];
-    if (span.begin > node->sequence_nr()) {
-      following = span.begin == node->sequence_nr() + 1 ? call : nullptr;
+  for (const NodeRange& range : node_ranges_ | std::views::reverse) {
+    if (range.thread != node->thread_id()) continue;
+    const Call* call = &calls_[static_cast<std::size_t>(range.row)];
+    if (range.begin > node->sequence_nr()) {
+      following = range.begin == node->sequence_nr() + 1 ? call : nullptr;
     } else {
-      return node->sequence_nr() < span.end || following == nullptr ? call : following;
+      return node->sequence_nr() < range.end || following == nullptr ? call : following;
     }
   }
   return following;
@@ -39,14 +39,14 @@ CallLog::Entry CallLog::enter(Call call) {
   } else {
     Chunk& chunk = chunks_[call.chunk];
     if (!call.recomputed) {
-      // A script may call the model's parts one by one. Coming back to the first starts anew.
-      if (chunk.microbatch < 0) chunk.opener = call.module;
-      if (chunk.opener == call.module) ++chunk.microbatch;
+      // A script may call the model's submodules one by one, and never the root.
+      if (chunk.microbatch < 0) chunk.first_module = call.module;
+      if (chunk.first_module == call.module) ++chunk.microbatch;
     }
     const Call* origin = call.recomputed ? origin_of_current_node() : nullptr;
     call.microbatch = origin != nullptr ? origin->microbatch : std::max(chunk.microbatch, 0);
-    spans_.push_back(
-        {.thread = at::RecordFunction::currentThreadId(), .begin = next_node_number(), .row = row});
+    node_ranges_.push_back(
+        {.thread = at::RecordFunction::currentThreadId(), .begin = next_sequence_nr(), .row = row});
   }
   call.index = counts_[{call.module, call.chunk, call.microbatch, call.recomputed}]++;
   call.entered = call.left = clock_++;
@@ -61,8 +61,8 @@ void CallLog::leave(int row) {
   Call& call = calls_.at(static_cast<std::size_t>(row));
   call.left = clock_++;
   if (call.parent >= 0) return;
-  auto newest_first = spans_ | std::views::reverse;
-  std::ranges::find(newest_first, row, &Span::row)->end = next_node_number();
+  auto newest_first = node_ranges_ | std::views::reverse;
+  std::ranges::find(newest_first, row, &NodeRange::row)->end = next_sequence_nr();
 }
 
 CallLog::Entry CallLog::add_leaf(const Entry& parent, std::string_view name, std::string type) {
@@ -86,8 +86,8 @@ std::optional<CallLog::Entry> CallLog::current() const {
 
 std::optional<CallLog::Entry> CallLog::last_outermost() const {
   const std::scoped_lock lock(mutex_);
-  if (spans_.empty()) return std::nullopt;
-  return Entry{spans_.back().row, calls_[static_cast<std::size_t>(spans_.back().row)]};
+  if (node_ranges_.empty()) return std::nullopt;
+  return Entry{node_ranges_.back().row, calls_[static_cast<std::size_t>(node_ranges_.back().row)]};
 }
 
 std::vector<Call> CallLog::calls() const {
@@ -98,7 +98,7 @@ std::vector<Call> CallLog::calls() const {
 void CallLog::clear() {
   const std::scoped_lock lock(mutex_);
   calls_ = std::vector<Call>();
-  spans_ = std::vector<Span>();
+  node_ranges_ = std::vector<NodeRange>();
   stacks_.clear();
   counts_.clear();
 }

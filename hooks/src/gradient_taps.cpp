@@ -2,6 +2,7 @@
 
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include <unordered_set>
 
@@ -20,15 +21,6 @@ struct PreHook : autograd::FunctionPreHook {
   Function function;
 };
 
-template <typename Function>
-struct PostHook : autograd::FunctionPostHook {
-  explicit PostHook(Function f) : function(std::move(f)) {}
-  variable_list operator()(const variable_list& sent, const variable_list& /*received*/) override {
-    return function(sent);
-  }
-  Function function;
-};
-
 /// Calls `function(gradient)` before the tensor's node runs, and lets it replace the gradient.
 template <typename Function>
 void before_node(const at::Tensor& tensor, Function function) {
@@ -39,8 +31,8 @@ void before_node(const at::Tensor& tensor, Function function) {
   tensor.grad_fn()->add_pre_hook(std::make_unique<PreHook<decltype(hook)>>(std::move(hook)));
 }
 
-/// Leaves' accumulators all have the highest number. Each thread counts for itself, and a GPU's
-/// backward pass recomputes on another thread than the forward pass ran on.
+/// Whether the node was made since `first_node`. `AccumulateGrad` nodes all have the highest
+/// number. Sequence numbers are per thread, and a GPU recomputes on one of autograd's threads.
 bool is_new(const autograd::Node* node, std::uint64_t first_node) {
   if (node == nullptr || node->sequence_nr() == UINT64_MAX) return false;
   if (autograd::get_current_graph_task_id() != -1 &&
@@ -52,16 +44,16 @@ bool is_new(const autograd::Node* node, std::uint64_t first_node) {
 
 }  // namespace
 
-/// Sums what a known number of nodes send. Nodes on different devices run on different threads.
+/// Sums the gradients from a known number of nodes, which may run on different threads.
 class GradientTaps::Tap {
  public:
   Tap(Watch watch, const Unwrap& unwrap) : watch_(std::move(watch)), unwrap_(unwrap) {}
 
   void expect_one_more() { ++expected_; }
 
-  /// A substitute flows on in place of the first part, and zeros in place of the others.
+  /// With a substitute, the first node passes it on as its gradient, and the others pass zeros.
   void receive(at::Tensor& gradient) {
-    const Local local = gradient.defined() ? localize(gradient, unwrap_) : Local{};
+    const LocalTensor local = gradient.defined() ? to_local(gradient, unwrap_) : LocalTensor{};
     const std::scoped_lock lock(mutex_);
     if (local.tensor.defined()) {
       const bool first = !sum_.tensor.defined();
@@ -74,10 +66,10 @@ class GradientTaps::Tap {
     if (++received_ >= expected_) finish();
   }
 
-  /// The gradient of a view's base, which stands in if the view's own node was bypassed.
+  /// Uses the gradient of a view's base, if autograd bypassed the view's own node.
   void receive_from_base(const at::Tensor& gradient, const Shape& shape) {
-    Local local = localize(gradient, unwrap_);
-    const Unobserved unobserved;
+    LocalTensor local = to_local(gradient, unwrap_);
+    const UnobservedGuard unobserved;
     const std::scoped_lock lock(mutex_);
     if (std::exchange(delivered_, false)) return;
     local.tensor = local.tensor.reshape(shape);
@@ -90,40 +82,41 @@ class GradientTaps::Tap {
   }
 
  private:
-  /// A sum that cannot be formed, as for want of memory, must not end the job's backward pass.
-  void add(const Local& part) try {
+  /// A failure, such as running out of memory, must not end the job's backward pass.
+  void add(const LocalTensor& part) try {
     if (!sum_.tensor.defined()) {
       dtype_ = part.tensor.scalar_type();
       sum_ = part;
       if (expected_ == 1) return;
       // The engine accumulates into the first part in place.
-      const Unobserved unobserved;
+      const UnobservedGuard unobserved;
       sum_.tensor = part.tensor.to(c10::promoteTypes(dtype_, at::kFloat), false, true);
     } else if (part.layout == sum_.layout && part.tensor.sizes() == sum_.tensor.sizes()) {
-      const Unobserved unobserved;
+      const UnobservedGuard unobserved;
       const bool sparse = sum_.tensor.layout() != at::kStrided;
       sum_.tensor = sparse ? part.tensor.add(sum_.tensor) : sum_.tensor.add(part.tensor);
     } else {
-      mixed_ = true;
+      failed_ = true;
     }
   } catch (const c10::Error&) {
-    mixed_ = true;
+    failed_ = true;
   }
 
   void finish() {
     received_ = 0;
     if (!sum_.tensor.defined()) return;
-    Local sum = std::exchange(sum_, {});
+    LocalTensor sum = std::exchange(sum_, {});
     try {
       if (sum.tensor.scalar_type() != dtype_) {
-        const Unobserved unobserved;
+        const UnobservedGuard unobserved;
         sum.tensor = sum.tensor.to(dtype_);
       }
     } catch (const c10::Error&) {
-      mixed_ = true;
+      failed_ = true;
     }
     delivered_ = true;
-    watch_.deliver(std::exchange(mixed_, false) ? Local{} : sum, std::exchange(substitute_, {}));
+    watch_.deliver(std::exchange(failed_, false) ? LocalTensor{} : sum,
+                   std::exchange(substitute_, {}));
   }
 
   Watch watch_;
@@ -131,14 +124,14 @@ class GradientTaps::Tap {
   std::mutex mutex_;
   int expected_ = 0;
   int received_ = 0;
-  bool mixed_ = false;
+  bool failed_ = false;
   bool delivered_ = false;
   at::ScalarType dtype_ = at::kFloat;
-  Local sum_;
+  LocalTensor sum_;
   at::Tensor substitute_;
 };
 
-std::uint64_t next_node_number() { return at::sequence_number::peek(); }
+std::uint64_t next_sequence_nr() { return at::sequence_number::peek(); }
 
 autograd::Edge gradient_edge(const at::Tensor& tensor) {
   const bool tracked = c10::GradMode::is_enabled() && tensor.requires_grad();
@@ -204,11 +197,12 @@ void GradientTaps::watch_inputs(std::span<const Input> inputs, std::span<const a
         feeds_input = true;
         if (!taps[i]) taps[i] = add_tap(inputs[i].watch);
         taps[i]->expect_one_more();
-        auto hook = [weak = std::weak_ptr(taps[i]), slot](variable_list sent) {
+        auto hook = [weak = std::weak_ptr(taps[i]), slot](variable_list sent,
+                                                          const variable_list&) {
           if (const auto alive = weak.lock()) alive->receive(sent.at(slot));
           return sent;
         };
-        node->add_post_hook(std::make_unique<PostHook<decltype(hook)>>(std::move(hook)));
+        node->add_post_hook(std::make_unique<autograd::utils::LambdaPostHook>(std::move(hook)));
       }
       if (!feeds_input) visit(edge.function.get());
     }

@@ -21,7 +21,7 @@ struct OpenStep {
 
   OpenStep(const std::vector<detail::ModuleView>& views, Tracer::Options options)
       : tracer(std::move(options)), modules(views, tracer) {
-    tracer.observe(true);
+    tracer.observe_ops(true);
     current = this;
   }
   OpenStep(const OpenStep&) = delete;
@@ -32,7 +32,7 @@ struct OpenStep {
   ModuleStep modules;
 };
 
-void tell(int rank, const std::string& text) {
+void notice(int rank, const std::string& text) {
   if (rank == 0) std::cerr << "ttrace: " + text + "\n";
 }
 
@@ -43,7 +43,7 @@ void tell(int rank, const std::string& text) {
   std::_Exit(status);
 }
 
-Run handed_down(const std::filesystem::path& folder) {
+Run read_prepared_run(const std::filesystem::path& folder) {
   auto run = read_run(folder);
   if (!run) {
     throw Error("TTRACE_DIR names a folder that no ttrace command has prepared",
@@ -82,11 +82,9 @@ struct Session::State {
              int step) const {
     if (step == 0 && !run.weights_from.empty()) load_weights(modules);
     if (!run.steps.contains(step) && !run.jitter) return body();
-    OpenStep open(modules, {.folder = folder, .run = run, .step = step, .rank = rank, .locate = [] {
-                              return std::string();
-                            }});
+    OpenStep open(modules, {.folder = folder, .run = run, .step = step, .rank = rank});
     body();
-    open.tracer.observe(false);
+    open.tracer.observe_ops(false);
     Header header{run.id, step, rank, world_size, {}, open.modules.finish()};
     header.facts.insert(
         {{"command", run.command}, {"level", "modules"}, {"version:torch", TORCH_VERSION}});
@@ -101,11 +99,11 @@ Session::Session(int rank, int world_size, std::function<void()> before_exit) {
   }
   const char* folder = std::getenv("TTRACE_DIR");
   if (folder == nullptr || *folder == '\0') {
-    tell(rank, "tracing is off; run this under `ttrace record` or `ttrace check`");
+    notice(rank, "tracing is off; run this under `ttrace record` or `ttrace check`");
     return;
   }
   state_ = std::make_unique<State>(
-      State{folder, handed_down(folder), rank, world_size, std::move(before_exit)});
+      State{folder, read_prepared_run(folder), rank, world_size, std::move(before_exit)});
 }
 
 Session::~Session() = default;
@@ -126,8 +124,8 @@ void Session::trace_modules(const std::vector<detail::ModuleView>& modules,
   if (!(state.run.altered() || state.run.stops) || state.steps != state.run.steps.end) return;
   // A rank that left first would break the others' last collectives.
   wait_for_ranks(state.folder, number, state.world_size, kWaitForRanks);
-  tell(state.rank,
-       "the check needs no more steps, so this run ends here, before it can save anything");
+  notice(state.rank,
+         "the check needs no more steps, so this run ends here, before it can save anything");
   if (state.before_exit) state.before_exit();
   end_process(0);
 }

@@ -12,10 +12,10 @@
 namespace ttrace {
 namespace {
 
-/// Beyond this, a top-k is a sort or a search, and no routing.
-constexpr std::int64_t kMostChosen = 127;
+/// A top-k with a larger k is a sort or a search, and not MoE routing.
+constexpr std::int64_t kMaxTopK = 127;
 
-bool drops(const OpObserver::Op& op) {
+bool is_dropout(const OpObserver::Op& op) {
   const auto& a = op.arguments;
   return op.name.find("dropout") != std::string_view::npos && a.size() == 3 && a[0].isTensor() &&
          a[1].isDouble() && a[1].toDouble() > 0 && !(a[2].isBool() && !a[2].toBool());
@@ -39,14 +39,14 @@ double fused_dropout_rate(const OpObserver::Op& op) {
   return rate;
 }
 
-bool draws(const OpObserver::Op& op) {
+bool is_random(const OpObserver::Op& op) {
   constexpr std::array kPrefixes = {"aten::bernoulli", "aten::rand",        "aten::uniform",
                                     "aten::normal",    "aten::multinomial", "aten::exponential"};
   return std::ranges::any_of(kPrefixes, [&](auto prefix) { return op.name.starts_with(prefix); });
 }
 
 /// Whether the op's gradient jumps at some value of its input.
-bool has_kink(const OpObserver::Op& op) {
+bool is_nonsmooth(const OpObserver::Op& op) {
   constexpr std::array kParts = {"relu",    "threshold", "hard",   "clamp", "clip",   "abs",
                                  "l1_loss", "max_pool",  "::max",  "::min", "::amax", "::amin",
                                  "::sort",  "median",    "margin", "hinge"};
@@ -70,7 +70,7 @@ bool may_use_tf32(const OpObserver::Op& op) {
     if (op.name == "aten::_cudnn_rnn") return at::globalContext().allowTF32CuDNN();
     return std::ranges::count(kProducts, op.name) > 0 && at::globalContext().allowTF32CuBLAS();
   } catch (const c10::Error&) {
-    return true;  // These refuse to answer once `fp32_precision` has overruled them.
+    return true;  // Both getters throw once `fp32_precision` has been set.
   }
 }
 
@@ -80,21 +80,21 @@ OpObserver::After MarkTaps::before(const OpObserver::Op& op) {
   if (op.name == "aten::copy_") note_cast(op.arguments[0].toTensor(), op.arguments[1].toTensor());
   if (!tf32_ && may_use_tf32(op)) tf32_ = true;
   if (!op.outermost) return {};
-  if (has_kink(op)) {
+  if (is_nonsmooth(op)) {
     const auto call = state_.log.current();
-    note("kink:" + (call ? call->call.module : ""), std::string(op.name));
+    add_fact("kink:" + (call ? call->call.module : ""), std::string(op.name));
   }
-  const bool chooses = op.name == "aten::topk" || op.name == "aten::argmax";
+  const bool is_choice = op.name == "aten::topk" || op.name == "aten::argmax";
   const auto parent = state_.log.current();
   if (!parent) return {};
   const double fused_rate = fused_dropout_rate(op);
-  if (!chooses && !drops(op) && fused_rate == 0 && !draws(op)) return {};
-  if (fused_rate > 0) note("dropout_rate:" + parent->call.module, c10::str(fused_rate));
-  if (chooses) return choice(op, *parent);
-  if (!draws(op)) note("dropout", parent->call.module);
-  if (drops(op)) return dropout(op.arguments[0].toTensor(), *parent);
+  if (!is_choice && !is_dropout(op) && fused_rate == 0 && !is_random(op)) return {};
+  if (fused_rate > 0) add_fact("dropout_rate:" + parent->call.module, c10::str(fused_rate));
+  if (is_choice) return record_choice(op, *parent);
+  if (!is_random(op)) add_fact("dropout", parent->call.module);
+  if (is_dropout(op)) return record_dropout(op.arguments[0].toTensor(), *parent);
   return [this, parent](std::span<const c10::IValue> results) {
-    // One number decides about a whole layer, which the calls then show.
+    // Ignore scalar draws (LayerDrop): a skipped layer already shows in the call log.
     const auto drawn = tensors_in(results);
     if (!drawn.empty() && drawn.front().numel() > 1) state_.log.add_leaf(*parent, kRandomMark, "");
   };
@@ -108,71 +108,73 @@ void MarkTaps::note_cast(const at::Tensor& target, const at::Tensor& source) {
   }
   const auto call = state_.log.current();
   if (!call && torch::autograd::get_current_graph_task_id() == -1) return;
-  note((call ? "cast:" : "backward_cast:") + std::string(to_string(*to)),
-       call ? call->call.module : "");
+  add_fact((call ? "cast:" : "backward_cast:") + std::string(to_string(*to)),
+           call ? call->call.module : "");
   const std::scoped_lock lock(mutex_);
   if (call && size_of(*to) == 1) quantizing_.insert(call->row);
 }
 
-void MarkTaps::note(const std::string& key, const std::string& module) {
+void MarkTaps::add_fact(const std::string& key, const std::string& module) {
   const std::scoped_lock lock(mutex_);
   facts_.try_emplace(key, module.empty() ? "<model>" : module);
 }
 
 /// A choice is stored in the shape of its scores, so that it has their layout: 0 where a score was
 /// not chosen, and counting down from k where it was.
-OpObserver::After MarkTaps::choice(const OpObserver::Op& op, const CallLog::Entry& parent) {
+OpObserver::After MarkTaps::record_choice(const OpObserver::Op& op, const CallLog::Entry& parent) {
   const bool top_k = op.name == "aten::topk";
-  const c10::IValue& along = op.arguments[top_k ? 2 : 1];
-  const Local scores = localize(op.arguments[0].toTensor(), state_.unwrap);
-  if (!along.isInt() || !scores.tensor.is_floating_point() || scores.tensor.dim() == 0) return {};
+  const c10::IValue& dim_argument = op.arguments[top_k ? 2 : 1];
+  const LocalTensor scores = to_local(op.arguments[0].toTensor(), state_.unwrap);
+  if (!dim_argument.isInt() || !scores.tensor.is_floating_point() || scores.tensor.dim() == 0)
+    return {};
   const bool sorted = !top_k || op.arguments[4].toBool();
-  return [=, this, dim = along.toInt()](std::span<const c10::IValue> results) {
+  return [=, this, dim = dim_argument.toInt()](std::span<const c10::IValue> results) {
     if (results.empty()) return;
-    at::Tensor indices = localize(results.back().toTensor(), state_.unwrap).tensor;
-    const Unobserved unobserved;
+    at::Tensor indices = to_local(results.back().toTensor(), state_.unwrap).tensor;
+    const UnobservedGuard unobserved;
     if (indices.dim() < scores.tensor.dim()) indices = indices.unsqueeze(dim);
     const auto k = indices.size(dim);
-    if (k > kMostChosen) return;
+    if (k > kMaxTopK) return;
     const auto bytes = scores.tensor.options().dtype(at::kChar);
     const at::Tensor last = indices.movedim(dim, -1);
-    const at::Tensor places = at::arange(k, 0, -1, bytes).clamp_max(sorted ? k : 1);
+    const at::Tensor order = at::arange(k, 0, -1, bytes).clamp_max(sorted ? k : 1);
     const at::Tensor chosen = at::zeros(scores.tensor.movedim(dim, -1).sizes(), bytes)
-                                  .scatter_(-1, last, places.expand_as(last))
+                                  .scatter_(-1, last, order.expand_as(last))
                                   .movedim(-1, dim);
 
     const auto mark = state_.log.add_leaf(parent, kChoiceMark, "");
-    note("choice", parent.call.module);
+    add_fact("choice", parent.call.module);
     const Record record = state_.record_of(mark, Role::output, "");
-    at::Tensor wanted = state_.alterations.substitute(mark.call, record.id, chosen);
-    if (wanted.defined() && !wanted.ne(0).sum(dim).eq(k).all().item<bool>()) wanted = at::Tensor();
+    at::Tensor replayed = state_.alterations.substitute(mark.call, record.id, chosen);
+    if (replayed.defined() && !replayed.ne(0).sum(dim).eq(k).all().item<bool>())
+      replayed = at::Tensor();
     if (state_.collector != nullptr) {
       state_.collector->add(state_.record_of(mark, Role::input, ""), scores);
-      state_.collector->add(record, {chosen, scores.layout}, wanted);
+      state_.collector->add(record, {chosen, scores.layout}, replayed);
     }
-    if (!wanted.defined()) return;
+    if (!replayed.defined()) return;
     // Autograd has saved these very tensors, so the backward pass follows the new choice too.
-    overwrite(indices, std::get<1>(wanted.topk(k, dim)));
+    overwrite(indices, std::get<1>(replayed.topk(k, dim)));
     if (top_k) {
-      overwrite(localize(results.front().toTensor(), state_.unwrap).tensor,
+      overwrite(to_local(results.front().toTensor(), state_.unwrap).tensor,
                 scores.tensor.gather(dim, indices));
     }
   };
 }
 
 /// The mask is 1 where an element was kept, -1 where it was dropped, and 0 where it was 0 before.
-OpObserver::After MarkTaps::dropout(const at::Tensor& input, const CallLog::Entry& parent) {
-  const auto mark = state_.log.add_leaf(parent, kDropoutMark, locate_());
+OpObserver::After MarkTaps::record_dropout(const at::Tensor& input, const CallLog::Entry& parent) {
+  const auto mark = state_.log.add_leaf(parent, kDropoutMark, source_line_());
   if (state_.collector == nullptr) return {};
-  const Local local = localize(input, state_.unwrap);
+  const LocalTensor local = to_local(input, state_.unwrap);
   state_.collector->add(state_.record_of(mark, Role::input, ""), local);
-  const Unobserved outside;
-  return [this, mark, live = local.tensor.ne(0)](std::span<const c10::IValue> results) {
+  const UnobservedGuard unobserved_here;
+  return [this, mark, nonzero = local.tensor.ne(0)](std::span<const c10::IValue> results) {
     if (results.empty()) return;
-    Local mask = localize(results.front().toTensor(), state_.unwrap);
-    const Unobserved unobserved;
-    if (mask.tensor.sizes() != live.sizes()) return;
-    mask.tensor = mask.tensor.ne(0).to(at::kChar).mul(2).sub(1).mul(live);
+    LocalTensor mask = to_local(results.front().toTensor(), state_.unwrap);
+    const UnobservedGuard unobserved;
+    if (mask.tensor.sizes() != nonzero.sizes()) return;
+    mask.tensor = mask.tensor.ne(0).to(at::kChar).mul(2).sub(1).mul(nonzero);
     state_.collector->add(state_.record_of(mark, Role::output, ""), mask);
   };
 }

@@ -5,9 +5,9 @@ namespace ttrace {
 ModuleStep::ModuleStep(const std::vector<detail::ModuleView>& modules, Tracer& tracer)
     : tracer_(tracer) {
   for (const detail::ModuleView& module : modules) {
-    const Site site{
+    const ModuleInfo info{
         .name = module.name, .type = module.type, .has_weights = !module.parameters.empty()};
-    const bool first_name = sites_.try_emplace(module.address, site).second;
+    const bool first_name = infos_.try_emplace(module.address, info).second;
     for (const auto& [key, tensor] : module.parameters) {
       if (!tensor.defined()) continue;  // As the bias of a linear that has none.
       const auto [row, added] = rows_.try_emplace(tensor.unsafeGetTensorImpl(), parameters_.size());
@@ -32,12 +32,12 @@ ModuleStep::ModuleStep(const std::vector<detail::ModuleView>& modules, Tracer& t
 
 std::vector<at::Tensor> ModuleStep::call(const void* address, const NamedTensors& inputs,
                                          const std::function<NamedTensors()>& compute) {
-  const auto site = sites_.find(address);
-  if (site == sites_.end()) {
+  const auto info = infos_.find(address);
+  if (info == infos_.end()) {
     throw Error("ttrace::forward got a module that is no part of the traced model", {},
                 "register it with register_module, or call its forward directly");
   }
-  const Tracer::Frame frame = tracer_.enter(site->second, inputs);
+  const Tracer::Frame frame = tracer_.enter(info->second, inputs);
   NamedTensors outputs;
   try {
     outputs = compute();

@@ -7,7 +7,7 @@
 
 namespace ttrace {
 
-/// A LibTorch model during one traced step: its names, and the life of its parameters.
+/// A LibTorch model during one traced step: its modules' names, and its parameters.
 /// Calls may come from any thread; the rest is for the thread that runs the step.
 class ModuleStep {
  public:
@@ -37,7 +37,7 @@ class ModuleStep {
   void record_gradient(const Parameter& parameter);
 
   Tracer& tracer_;
-  std::map<const void*, Site> sites_;
+  std::map<const void*, ModuleInfo> infos_;
   std::vector<Parameter> parameters_;
   std::map<const void*, std::size_t> rows_;  ///< Of `parameters_`, by tensor.
   std::map<std::string, std::string> facts_;

@@ -10,37 +10,17 @@ namespace ttrace {
 namespace {
 
 // torch takes plain functions as callbacks, so they find their observer here.
-std::atomic<const OpObserver::Before*> active_observer = nullptr;
-thread_local int open_ops = 0;
+std::atomic<OpObserver*> active_observer = nullptr;
 
-/// Counts as an open op for as long as it lives, even if the op throws.
 struct OpenOp : at::ObserverContext {
-  explicit OpenOp(int count) : weight(count) { open_ops += weight; }
-  OpenOp(const OpenOp&) = delete;
-  OpenOp& operator=(const OpenOp&) = delete;
-  ~OpenOp() override { open_ops -= weight; }
-
-  int weight;
+  std::shared_ptr<void> token;
   OpObserver::After after;
 };
-
-std::unique_ptr<at::ObserverContext> begin_op(const at::RecordFunction& function) {
-  const auto* before = active_observer.load();
-  const OpObserver::Op op{function.name(), function.inputs(), open_ops == 0, &function};
-  // A backend's own record of a collective ends on another thread, and autograd's is no op.
-  const bool ours = op.is_function() ? op.name.find(':') == std::string_view::npos
-                                     : !op.name.starts_with("autograd::");
-  if (before == nullptr || !ours || function.isAsync() || function.isNcclMeta()) return nullptr;
-  auto context = std::make_unique<OpenOp>(op.is_function() ? 0 : 1);
-  const at::DisableRecordFunctionGuard unseen;
-  context->after = (*before)(op);
-  return context;
-}
 
 void end_op(const at::RecordFunction& function, at::ObserverContext* context) {
   const auto* open = dynamic_cast<OpenOp*>(context);
   if (open == nullptr || !open->after || active_observer.load() == nullptr) return;
-  const at::DisableRecordFunctionGuard unseen;
+  const at::DisableRecordFunctionGuard unobserved;
   open->after(function.outputs());
 }
 
@@ -57,8 +37,27 @@ c10::intrusive_ptr<Class> find_object(c10::ArrayRef<const c10::IValue> values) {
 
 }  // namespace
 
+std::unique_ptr<at::ObserverContext> OpObserver::begin_op(const at::RecordFunction& function) {
+  OpObserver* observer = active_observer;
+  Op op{.name = function.name(), .arguments = function.inputs(), .function = &function};
+  // Skip a backend's own record of a collective, which ends on another thread, and the engine's.
+  const bool is_op = op.is_function() ? op.name.find(':') == std::string_view::npos
+                                      : !op.name.starts_with("autograd::");
+  if (observer == nullptr || !is_op || function.isAsync() || function.isNcclMeta()) return nullptr;
+  auto context = std::make_unique<OpenOp>();
+  {
+    const std::scoped_lock lock(observer->mutex_);
+    std::weak_ptr<void>& open = observer->open_ops_[std::this_thread::get_id()];
+    op.outermost = open.expired();
+    if (op.outermost && !op.is_function()) open = context->token = std::make_shared<char>();
+  }
+  const at::DisableRecordFunctionGuard unobserved;
+  context->after = observer->before_(op);
+  return context;
+}
+
 OpObserver::OpObserver(Before before)
-    : before_(std::move(before)), outer_(active_observer.exchange(&before_)) {
+    : before_(std::move(before)), outer_(active_observer.exchange(this)) {
   if (outer_ != nullptr) return;
   handle_ = at::addThreadLocalCallback(at::RecordFunctionCallback(begin_op, end_op)
                                            .needsInputs(true)

@@ -18,7 +18,7 @@ std::optional<OpTaps::Origin> OpTaps::forward_origin(const OpObserver::Op& op) c
     if (call) call->call.module.clear();
   }
   if (!call || !modules_.contains(call->call.module)) return std::nullopt;
-  return Origin{*call, locate_()};
+  return Origin{*call, source_line_()};
 }
 
 std::optional<OpTaps::Origin> OpTaps::backward_origin() const {
@@ -29,9 +29,9 @@ std::optional<OpTaps::Origin> OpTaps::backward_origin() const {
     const auto found = origins_.find({node->thread_id(), node->sequence_nr()});
     if (found != origins_.end()) origin = found->second;
   }
-  // A function written in Python has lines of its own. The names of torch's nodes end in a digit.
+  // A Python autograd function has source lines of its own. Built-in nodes' names end in a digit.
   if (origin && node->name().ends_with("Backward")) {
-    if (auto line = locate_(); !line.empty()) origin->line = std::move(line);
+    if (auto line = source_line_(); !line.empty()) origin->line = std::move(line);
   }
   return origin;
 }
@@ -44,10 +44,10 @@ OpObserver::After OpTaps::before(const OpObserver::Op& op) {
   if (!origin) return {};
   const bool stored = !op.is_function() && (backward || !origin->call.call.recomputed);
   const auto store = stored ? record(op, *origin, backward) : OpObserver::After();
-  return [=, this, first = next_node_number()](std::span<const c10::IValue> results) {
+  return [=, this, first = next_sequence_nr()](std::span<const c10::IValue> results) {
     if (store) store(results);
     const std::scoped_lock lock(mutex_);
-    for (auto node = first; node < next_node_number(); ++node) {
+    for (auto node = first; node < next_sequence_nr(); ++node) {
       origins_.try_emplace({at::RecordFunction::currentThreadId(), node}, *origin);
     }
   };
@@ -58,10 +58,10 @@ void OpTaps::note_call(const std::string& child) {
   if (torch::autograd::get_current_graph_task_id() != -1) return;  // A recomputation.
   const auto parent = state_.log.current();
   if (parent && modules_.contains(parent->call.module))
-    state_.log.add_leaf(*parent, kOpMark, "call " + child + "\n" + locate_());
+    state_.log.add_leaf(*parent, kOpMark, "call " + child + "\n" + source_line_());
 }
 
-/// A tensor's path is its position and its storage, by which a change in place can be followed.
+/// A tensor's path is "position@storage", so that an in-place change can be followed.
 OpObserver::After OpTaps::record(const OpObserver::Op& op, const Origin& origin, bool backward) {
   const bool collective = op.name.starts_with("c10d::");
   const std::string what = collective ? describe_collective(op) : std::string(op.name);
@@ -73,7 +73,7 @@ OpObserver::After OpTaps::record(const OpObserver::Op& op, const Origin& origin,
     int position = 0;
     for (const at::Tensor& tensor : tensors_in(values)) {
       if (!tensor.is_floating_point()) continue;
-      const Local local = localize(tensor, state_.unwrap);
+      const LocalTensor local = to_local(tensor, state_.unwrap);
       if (!local.tensor.has_storage()) continue;
       const auto storage = std::hash<const void*>()(local.tensor.storage().unsafeGetStorageImpl());
       Record record =
@@ -82,7 +82,7 @@ OpObserver::After OpTaps::record(const OpObserver::Op& op, const Origin& origin,
       state_.collector->add(std::move(record), local);
     }
   };
-  // Inside another op, a collective counts by its description alone.
+  // Of a collective inside another op, only the description is recorded.
   if (!op.outermost) return {};
   const bool allocates = op.name.find("empty") != std::string_view::npos;
   add(op.arguments, Role::input, true);

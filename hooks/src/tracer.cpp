@@ -33,10 +33,10 @@ Tracer::Tracer(Options options)
                    options_.unwrap),
       state_{options_.step, log_, collector_.get(), alterations_, options_.unwrap},
       taps_(options_.unwrap),
-      marks_(state_, options_.locate),
-      ops_(state_, options_.run.ops, options_.locate) {}
+      marks_(state_, options_.source_line),
+      ops_(state_, options_.run.ops, options_.source_line) {}
 
-void Tracer::observe(bool on) {
+void Tracer::observe_ops(bool on) {
   observer_.reset();
   if (!on || abandoned_) return;
   observer_.emplace([this](const OpObserver::Op& op) -> OpObserver::After {
@@ -53,7 +53,7 @@ void Tracer::observe(bool on) {
 /// The tensor is stored as the run made it. It is then overwritten in place, so that its other
 /// consumers, such as a residual branch, get the substitute too.
 void Tracer::store_activation(const Call& call, Record record, const at::Tensor& tensor) {
-  const Local local = localize(tensor, options_.unwrap);
+  const LocalTensor local = to_local(tensor, options_.unwrap);
   if (!local.layout.empty()) record.layout.clear();
   const at::Tensor substitute = alterations_.substitute(call, record.id, local.tensor);
   collector_->add(std::move(record), local, substitute);
@@ -68,7 +68,7 @@ GradientTaps::Watch Tracer::watch_gradient(const Call& call, Record record) {
     };
   }
   watch.deliver = [this, record = std::move(record), pass = 0](
-                      const Local& gradient, const at::Tensor& substitute) mutable {
+                      const LocalTensor& gradient, const at::Tensor& substitute) mutable {
     Record copy = record;
     if (++pass > 1) copy.id.path += "@" + std::to_string(pass);
     if (!gradient.tensor.defined()) copy.missing = "its parts could not be added up";
@@ -78,32 +78,32 @@ GradientTaps::Watch Tracer::watch_gradient(const Call& call, Record record) {
   return watch;
 }
 
-Tracer::Frame Tracer::enter(const Site& site, const NamedTensors& inputs) {
-  if (abandoned_) return {.site = site};
-  ops_.note_call(site.name);
-  Frame frame{.site = site,
-              .entry = log_.enter({.module = site.name, .type = site.type, .chunk = site.chunk}),
-              .computes = site.has_weights};
+Tracer::Frame Tracer::enter(const ModuleInfo& info, const NamedTensors& inputs) {
+  if (abandoned_) return {.info = info};
+  ops_.note_call(info.name);
+  Frame frame{.info = info,
+              .entry = log_.enter({.module = info.name, .type = info.type, .chunk = info.chunk}),
+              .uses_floats = info.has_weights};
   const Call& call = frame.entry.call;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const auto& [path, tensor] = inputs[i];
-    frame.computes = frame.computes || tensor.is_floating_point();
-    if (!collector_ || !site.captured) continue;
+    frame.uses_floats = frame.uses_floats || tensor.is_floating_point();
+    if (!collector_ || !info.captured) continue;
     store_activation(call, state_.record_of(frame.entry, Role::input, path), tensor);
     if (auto edge = gradient_edge(tensor); edge.is_valid()) {
       Record record = state_.record_of(frame.entry, Role::input_grad, path);
-      if (i == 0) record.layout = site.input_grad_layout;
+      if (i == 0) record.layout = info.input_grad_layout;
       frame.inputs.push_back({std::move(edge), watch_gradient(call, std::move(record))});
     }
   }
-  frame.first_node = next_node_number();
+  frame.first_node = next_sequence_nr();
   return frame;
 }
 
 std::vector<at::Tensor> Tracer::leave(const Frame& frame, const NamedTensors& outputs) {
   if (abandoned_) return {};
   using Arithmetic = Alterations::Arithmetic;
-  auto arithmetic = frame.computes ? Arithmetic::plain : Arithmetic::positions;
+  auto arithmetic = frame.uses_floats ? Arithmetic::plain : Arithmetic::positions;
   if (alterations_.jitters() && marks_.quantizes(frame.entry.row)) {
     arithmetic = Arithmetic::quantized;
   }
@@ -112,13 +112,13 @@ std::vector<at::Tensor> Tracer::leave(const Frame& frame, const NamedTensors& ou
   std::vector<at::Tensor> own;
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const auto& [path, original] = outputs[i];
-    // An input that comes back unchanged has no gradient that is this call's.
+    // An input that is returned unchanged gets no output gradient from this call.
     const bool made_here = made_since(original, frame.first_node);
     Record record = state_.record_of(frame.entry, Role::output, path);
     const at::Tensor& output =
         results.emplace_back(alterations_.jittered(call, record.id, original, arithmetic));
-    if (!collector_ || !frame.site.captured) continue;
-    if (i == 0) record.layout = frame.site.output_layout;
+    if (!collector_ || !frame.info.captured) continue;
+    if (i == 0) record.layout = frame.info.output_layout;
     store_activation(call, std::move(record), output);
     if (!made_here) continue;
     taps_.watch_output(
@@ -157,12 +157,12 @@ void Tracer::tap(const std::string& name, const at::Tensor& tensor) {
 
 void Tracer::add(Record record, const at::Tensor& tensor) {
   record.id.step = options_.step;
-  if (collector_) collector_->add(std::move(record), localize(tensor, options_.unwrap));
+  if (collector_) collector_->add(std::move(record), to_local(tensor, options_.unwrap));
 }
 
 Collector::Snapshot Tracer::snapshot(const at::Tensor& tensor) {
   if (!collector_) return {};
-  return collector_->snapshot(localize(tensor, options_.unwrap).tensor);
+  return collector_->snapshot(to_local(tensor, options_.unwrap).tensor);
 }
 
 void Tracer::forget(Collector::Snapshot snapshot) {
@@ -170,13 +170,13 @@ void Tracer::forget(Collector::Snapshot snapshot) {
 }
 
 bool Tracer::changed(Collector::Snapshot before, const at::Tensor& tensor) {
-  return collector_ && collector_->changed(before, localize(tensor, options_.unwrap).tensor);
+  return collector_ && collector_->changed(before, to_local(tensor, options_.unwrap).tensor);
 }
 
 void Tracer::add_update(Record record, Collector::Snapshot before, const at::Tensor& after) {
   record.id.step = options_.step;
   if (collector_)
-    collector_->add_change(std::move(record), before, localize(after, options_.unwrap));
+    collector_->add_update(std::move(record), before, to_local(after, options_.unwrap));
 }
 
 std::optional<HeldStep> Tracer::commit(Header header) {
@@ -198,8 +198,8 @@ void Tracer::abandon() {
   abandoned_ = true;
   observer_.reset();
   if (collector_) collector_->close();
-  // In a forked child, a thread that is gone may hold the locks.
-  if (collector_ && collector_->is_inherited()) return;
+  // A forked child may have inherited locks that are held by the parent's other threads.
+  if (collector_ && collector_->in_forked_child()) return;
   taps_.close();
   log_.clear();
 }

@@ -28,7 +28,7 @@ using NoGil = py::call_guard<py::gil_scoped_release>;
 Unwrap adapt(PyUnwrap unwrap) {
   return [shared = std::make_shared<PyUnwrap>(std::move(unwrap))](const at::Tensor& tensor) {
     auto [local, layout, scale] = (*shared)(tensor);
-    return Local{std::move(local), parse_layout(layout), scale.value_or(at::Tensor())};
+    return LocalTensor{std::move(local), parse_layout(layout), scale.value_or(at::Tensor())};
   };
 }
 
@@ -55,12 +55,7 @@ void bind_run(py::module_& m) {
   m.def("covers", &covers);
   m.def("describe_ranks", &describe_ranks);
   m.def("new_incomplete_mark", &new_incomplete_mark);
-  m.def(
-      "wait_for_ranks",
-      [](const std::filesystem::path& folder, int step, int world_size, int seconds) {
-        return wait_for_ranks(folder, step, world_size, std::chrono::seconds(seconds));
-      },
-      NoGil());
+  m.def("wait_for_ranks", &wait_for_ranks, NoGil());
 
   py::class_<Plan>(m, "Plan")
       .def(py::init([](const std::filesystem::path& folder) { return Plan(folder / kPlanFile); }))
@@ -70,16 +65,19 @@ void bind_run(py::module_& m) {
       });
 }
 
-/// `_core` borrows the communicator from the capsule.
+/// `_core` may be built with another pybind11, so objects reach it in capsules.
+template <typename Value>
+py::capsule to_capsule(std::unique_ptr<Value> value, const char* name) {
+  py::capsule capsule(value.get(), name, [](PyObject* self) {
+    delete static_cast<Value*>(PyCapsule_GetPointer(self, PyCapsule_GetName(self)));
+  });
+  std::ignore = value.release();
+  return capsule;
+}
+
 py::capsule communicator_of(const c10::intrusive_ptr<c10d::ProcessGroup>& group,
                             const std::string& device, std::chrono::milliseconds timeout) {
-  static constexpr const char* kName = "ttrace.Communicator";
-  auto communicator = group_communicator(group, c10::Device(device), timeout);
-  py::capsule capsule(communicator.get(), kName, [](PyObject* self) {
-    delete static_cast<Communicator*>(PyCapsule_GetPointer(self, kName));
-  });
-  std::ignore = communicator.release();
-  return capsule;
+  return to_capsule(group_communicator(group, c10::Device(device), timeout), "ttrace.Communicator");
 }
 
 Record make_record(std::string module, const std::string& role, std::string path,
@@ -94,49 +92,37 @@ Record make_record(std::string module, const std::string& role, std::string path
   return record;
 }
 
-constexpr const char* kHeldStepName = "ttrace.HeldStep";
-
-/// `_core` takes the step out of the capsule. It may be built with another pybind11.
-py::object to_capsule(std::optional<HeldStep> step) {
-  if (!step) return py::none();
-
-  auto owned = std::make_unique<HeldStep>(std::move(*step));
-  py::capsule capsule(owned.get(), kHeldStepName, [](PyObject* self) {
-    delete static_cast<HeldStep*>(PyCapsule_GetPointer(self, kHeldStepName));
-  });
-  std::ignore = owned.release();
-  return capsule;
-}
-
 void bind_tracer(py::module_& m) {
   const py::class_<Collector::Snapshot> snapshot(m, "Snapshot");
-  py::class_<Site>(m, "Site").def(
-      py::init([](std::string name, std::string type, int chunk, bool captured, bool has_weights,
-                  const std::string& output, const std::string& input_grad) {
-        return Site{std::move(name),      std::move(type),         chunk, captured, has_weights,
-                    parse_layout(output), parse_layout(input_grad)};
+  py::class_<ModuleInfo>(m, "ModuleInfo")
+      .def(py::init([](std::string name, std::string type, int chunk, bool captured,
+                       bool has_weights, const std::string& output, const std::string& input_grad) {
+        return ModuleInfo{
+            std::move(name),      std::move(type),         chunk, captured, has_weights,
+            parse_layout(output), parse_layout(input_grad)};
       }));
   py::class_<Record>(m, "Record")
       .def(py::init(&make_record), py::arg("module"), py::arg("role"), py::arg("path"),
            py::arg("layout") = "", py::arg("shape") = Shape{}, py::arg("flat") = py::none(),
            py::arg("call") = 0);
   py::class_<Tracer::Frame>(m, "Frame")
-      .def_property_readonly("module", [](const Tracer::Frame& frame) { return frame.site.name; });
+      .def_property_readonly("module", [](const Tracer::Frame& frame) { return frame.info.name; });
 
   py::class_<Tracer>(m, "Tracer")
-      .def(py::init([](std::optional<std::filesystem::path> folder, Run run, int step, int rank,
-                       PyUnwrap unwrap, Locate locate, std::int64_t max_held_bytes) {
-             return std::make_unique<Tracer>(Tracer::Options{.folder = std::move(folder),
-                                                             .run = std::move(run),
-                                                             .step = step,
-                                                             .rank = rank,
-                                                             .max_held_bytes = max_held_bytes,
-                                                             .unwrap = adapt(std::move(unwrap)),
-                                                             .locate = std::move(locate)});
-           }),
-           py::arg("folder"), py::arg("run"), py::arg("step"), py::arg("rank"), py::arg("unwrap"),
-           py::arg("locate"), py::arg("max_held_bytes") = INT64_MAX)
-      .def("observe", &Tracer::observe)
+      .def(
+          py::init([](std::optional<std::filesystem::path> folder, Run run, int step, int rank,
+                      PyUnwrap unwrap, SourceLine source_line, std::int64_t max_held_bytes) {
+            return std::make_unique<Tracer>(Tracer::Options{.folder = std::move(folder),
+                                                            .run = std::move(run),
+                                                            .step = step,
+                                                            .rank = rank,
+                                                            .max_held_bytes = max_held_bytes,
+                                                            .unwrap = adapt(std::move(unwrap)),
+                                                            .source_line = std::move(source_line)});
+          }),
+          py::arg("folder"), py::arg("run"), py::arg("step"), py::arg("rank"), py::arg("unwrap"),
+          py::arg("source_line"), py::arg("max_held_bytes") = INT64_MAX)
+      .def("observe_ops", &Tracer::observe_ops)
       .def("enter", &Tracer::enter, NoGil())
       .def("leave", &Tracer::leave, NoGil())
       .def("tap", &Tracer::tap, NoGil())
@@ -146,18 +132,21 @@ void bind_tracer(py::module_& m) {
       .def("changed", &Tracer::changed, NoGil())
       .def("abandon", &Tracer::abandon, NoGil())
       .def("add_update", &Tracer::add_update, NoGil())
-      .def("commit", [](Tracer& tracer, const Run& run, int step, int rank, int world_size,
-                        const std::vector<std::tuple<std::string, int, int>>& axes,
-                        std::map<std::string, std::string> facts) {
-        Header header{run.id, step, rank, world_size, {}, std::move(facts)};
-        for (const auto& [axis, index, size] : axes) header.axes.push_back({axis, index, size});
-        std::optional<HeldStep> held;
-        {
-          const py::gil_scoped_release released;
-          held = tracer.commit(std::move(header));
-        }
-        return to_capsule(std::move(held));
-      });
+      .def("commit",
+           [](Tracer& tracer, const Run& run, int step, int rank, int world_size,
+              const std::vector<std::tuple<std::string, int, int>>& axes,
+              std::map<std::string, std::string> facts) -> py::object {
+             Header header{run.id, step, rank, world_size, {}, std::move(facts)};
+             for (const auto& [axis, index, size] : axes)
+               header.axes.push_back({axis, index, size});
+             std::optional<HeldStep> held;
+             {
+               const py::gil_scoped_release released;
+               held = tracer.commit(std::move(header));
+             }
+             if (!held) return py::none();
+             return to_capsule(std::make_unique<HeldStep>(std::move(*held)), "ttrace.HeldStep");
+           });
 }
 
 }  // namespace

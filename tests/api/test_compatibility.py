@@ -12,6 +12,7 @@ from harness import ROOT
 from harness import ttrace as run
 
 import ttrace
+import ttrace.adapters
 import ttrace.pytest_plugin
 
 # A reference with its calibration, and a candidate on two tensor-parallel ranks and in two
@@ -38,7 +39,10 @@ def python_surface():
     modules = public(module.name for module in pkgutil.iter_modules(ttrace.__path__))
     yield "python ttrace", sorted({*public(vars(ttrace)), *modules})
     yield "python ttrace.pytest_plugin", ttrace.pytest_plugin.__all__
+    modules = public(module.name for module in pkgutil.iter_modules(ttrace.adapters.__path__))
+    yield "python ttrace.adapters", sorted({*public(vars(ttrace.adapters)), *modules})
     values = {name: getattr(ttrace, name) for name in public(vars(ttrace))}
+    values |= {f"adapters.{n}": getattr(ttrace.adapters, n) for n in ttrace.adapters.__all__}
     samples = {"Trace": ttrace.open(STORED / "reference"), "MatchError": ttrace.MatchError(None)}
     for name, value in (values | {"pytest_plugin.Check": ttrace.pytest_plugin.Check}).items():
         if inspect.isfunction(value):
@@ -50,8 +54,11 @@ def python_surface():
                 *getattr(samples.get(name), "__dict__", ()),
             ]
             yield f"python ttrace.{name}", list(dict.fromkeys(public([*members, *vars(value)])))
+            if name in ("adapters.LocalTensor", "adapters.OptimizerShard"):  # Adapters make these.
+                yield f"python ttrace.{name}()", parameters(value)
             for method in public(vars(value)):
-                if inspect.isfunction(function := getattr(value, method)):
+                function = getattr(value, method)
+                if inspect.isfunction(function) or inspect.ismethod(function):
                     yield f"python ttrace.{name}.{method}()", parameters(function)
 
 

@@ -1,4 +1,4 @@
-"""The tracer's own promises: where a step goes, and what is left when it does not end well."""
+"""The tracer's own guarantees: where a step goes, and what is left when it does not end well."""
 
 import contextlib
 import copy
@@ -19,13 +19,15 @@ from ttrace._capture.module_hooks import ModuleHooks
 from ttrace._capture.optimizer_hooks import OptimizerHooks
 from ttrace._capture.selection import Selection
 from ttrace._native import capture
-from ttrace.adapters import _pytorch
+from ttrace.adapters._registry import current_adapter
 
 MB = 1 << 20
 
 
 def new_tracer(folder, **options):
-    return capture.Tracer(folder, capture.Run(), 0, 0, _pytorch.unwrap, str, **options)
+    return capture.Tracer(
+        folder, capture.Run(), 0, 0, current_adapter().local_tensor, str, **options
+    )
 
 
 def commit(tracer):
@@ -149,3 +151,22 @@ def test_a_model_can_be_copied_inside_the_block(tmp_path):
     with ttrace.trace(model, path=tmp_path):
         expected, twin = model(x), copy.deepcopy(model)
     assert torch.equal(twin(x), expected)
+
+
+def rectify_on_another_thread(x: torch.Tensor) -> torch.Tensor:
+    return torch.jit.wait(torch.jit.fork(torch.relu, x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+@pytest.mark.parametrize("other_thread", [False, True])
+def test_an_op_is_inside_another_only_on_the_same_thread(tmp_path, other_thread):
+    """Only an outermost ReLU is noted. torch's pool inherits the observer, as autograd's does."""
+    rectify = torch.jit.script(rectify_on_another_thread) if other_thread else torch.relu
+    library = torch.library.Library(f"threads{other_thread}", "DEF")
+    library.define("outer(Tensor x) -> Tensor")
+    library.impl("outer", lambda x: rectify(x), "CompositeImplicitAutograd")
+    model = nn.Linear(4, 4)
+    with ttrace.trace(model, path=tmp_path):
+        getattr(torch.ops, library.ns).outer(model(torch.randn(2, 4)))
+    with h5py.File(tmp_path / "step0-rank0.h5") as file:
+        assert (b"kink:" in file["facts"]["key"]) == other_thread

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ttrace
-from ttrace._capture import tree as _tree
+from ttrace._capture import tree
 
 
 def train(folder, dtype=torch.float32, scale=1.0, by_hand=1.0, on_error="raise", **options):
@@ -43,7 +43,7 @@ def test_a_scale_by_hand_is_found_however_much_smaller_it_is(tmp_path):
 
 def test_a_failure_inside_a_hook_does_not_interrupt_the_step(tmp_path, monkeypatch):
     expected = train(tmp_path / "a")
-    monkeypatch.setattr(_tree, "tensors", lambda _: 1 / 0)
+    monkeypatch.setattr(tree, "tensors", lambda _: 1 / 0)
     model = train(tmp_path / "b", on_error="continue")
     assert all(map(torch.equal, model.parameters(), expected.parameters()))
     assert ttrace.compare(tmp_path / "a", tmp_path / "b").verdict == "incomparable"

@@ -31,10 +31,9 @@ from torch.nn.utils import clip_grad
 from torch.optim import optimizer as optimizers
 
 import ttrace
-from ttrace._distributed import store as _job_store
+from ttrace._distributed import store as job_store
 from ttrace._native import capture
-from ttrace._session import host_memory as _host_memory
-from ttrace._session import live as _live
+from ttrace._session import host_memory, live
 
 SCENARIO, FOLDER, SCRATCH = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
 REQUEST = json.loads(sys.argv[4])
@@ -180,7 +179,7 @@ class Death(Job):
 class DeathWhileWritingToTheStore(Death):
     def inside(self, step):
         if step == 1:
-            _job_store.FILE_SECONDS = 0.5
+            job_store.FILE_SECONDS = 0.5
             dist.barrier()
             if self.last:
                 time.sleep(0.2)
@@ -305,7 +304,7 @@ class NoMemory(Job):
 
     def before(self, step):
         if self.last and step == 1:
-            _host_memory.free_bytes = lambda: self.free
+            host_memory.free_bytes = lambda: self.free
 
 
 class LargeActivations(NoMemory):
@@ -357,7 +356,7 @@ class LiveLeftovers(Job):
         gc.freeze()
         check()
         (before, groups_before), (after, groups) = check(), check()
-        assert groups == groups_before == 1 and not _live._checks
+        assert groups == groups_before == 1 and not live._checks
         assert (after["files"], after["threads"]) == (before["files"], before["threads"])
         assert after["heap"] - before["heap"] < 20_000, (before, after)  # A step takes 40 kB.
 

@@ -18,7 +18,7 @@ class BackgroundWriter final : public Sink {
   ~BackgroundWriter() override;
 
  private:
-  /// A piece of the record's values, or without one its row in the index.
+  /// A piece of the record's values to write or, if there is no piece, its row of the index.
   struct Item {
     Record record;
     std::optional<std::span<const std::byte>> piece;
@@ -28,18 +28,18 @@ class BackgroundWriter final : public Sink {
 
   [[nodiscard]] bool failed() const override { return dropping_; }
   std::uint64_t store(const Record& record, const ByteSource& source) override;
-  void list(Record record) override;
+  void index(Record record) override;
   std::optional<HeldStep> finish(Header header, std::vector<Call> calls) override;
 
-  /// The position of so many free bytes in the ring. They stay free until they are pushed.
+  /// Blocks until the ring buffer has `bytes` free, and returns their position.
   std::int64_t wait_for_room(std::int64_t bytes);
   void push(Item item);
   void write(Item& item);
   void drain();
   void stop();
 
-  std::optional<PieceWriter> file_;  ///< The thread's, while it runs. Gone after a failure.
-  std::exception_ptr failure_;       ///< Likewise the thread's.
+  std::optional<PieceWriter> file_;  ///< Used by the writer thread. Reset after a failure.
+  std::exception_ptr failure_;       ///< Set by the writer thread.
   std::atomic<bool> dropping_ = false;
 
   std::int64_t capacity_;

@@ -11,25 +11,25 @@
 
 namespace ttrace {
 
-/// This rank's plain tensor, and where the framework says that it lies.
-struct Local {
+/// This rank's shard as a plain tensor, and its declared layout.
+struct LocalTensor {
   at::Tensor tensor;
   Layout layout;
   /// For FP8: what the values were multiplied by before they were cast. Otherwise undefined.
   at::Tensor scale;
 };
 
-/// Opens a Python tensor subclass, such as a DTensor. It may be called from any thread.
-using Unwrap = std::function<Local(const at::Tensor&)>;
+/// Unwraps a Python tensor subclass, such as a DTensor. It may be called from any thread.
+using Unwrap = std::function<LocalTensor(const at::Tensor&)>;
 
 /// A view of the local values, outside autograd.
-[[nodiscard]] Local localize(const at::Tensor& tensor, const Unwrap& unwrap);
+[[nodiscard]] LocalTensor to_local(const at::Tensor& tensor, const Unwrap& unwrap);
 
 /// While it lives, this thread's tensor operations are hidden from autograd, autocast, observers
 /// and dispatch modes. Selective checkpointing, for one, counts the operations that it sees.
-class Unobserved {
+class UnobservedGuard {
  public:
-  Unobserved();
+  UnobservedGuard();
 
  private:
   c10::AutoGradMode no_grad_;
@@ -44,7 +44,7 @@ class Unobserved {
 /// in a forked child, it takes nothing.
 class Collector {
  public:
-  /// Names a copy that the collector keeps.
+  /// A handle to a host copy that the collector keeps.
   struct Snapshot {
     std::size_t row = SIZE_MAX;
   };
@@ -55,24 +55,24 @@ class Collector {
   ~Collector() { close(); }
 
   /// Fills in the record's dtype, its shape unless it holds a flat range, and the tensor's own
-  /// layout, which goes outside any that the record has. A tensor that cannot be stored leaves a
-  /// record that says why. `substitute` is what the run goes on with in its place, if anything.
+  /// layout, which goes before any that the record has. A tensor that cannot be stored leaves a
+  /// record that says why. `substitute` is the tensor that replaces it in the run, if any.
   /// The caller may overwrite the tensor as soon as this returns.
-  void add(Record record, const Local& local, const at::Tensor& substitute = {});
+  void add(Record record, const LocalTensor& local, const at::Tensor& substitute = {});
 
   [[nodiscard]] Snapshot snapshot(const at::Tensor& tensor);
   void forget(Snapshot snapshot) { std::ignore = copy_of(snapshot, true); }
   /// Whether any bit of the tensor differs from the snapshot's.
   [[nodiscard]] bool changed(Snapshot before, const at::Tensor& tensor);
-  /// Adds what the tensor has gained since the snapshot, in at least FP32, and frees the snapshot.
-  void add_change(Record record, Snapshot before, const Local& after);
+  /// Adds `after - before`, in at least FP32, and frees the snapshot.
+  void add_update(Record record, Snapshot before, const LocalTensor& after);
 
   /// As `Sink::commit`.
   std::optional<HeldStep> commit(Header header, std::vector<Call> calls);
   /// Frees the sink and the snapshots. An `add` on another thread keeps the sink until it returns.
   void close();
 
-  [[nodiscard]] bool is_inherited() const { return ::getpid() != owner_; }
+  [[nodiscard]] bool in_forked_child() const { return ::getpid() != owner_; }
 
  private:
   [[nodiscard]] std::shared_ptr<Sink> open_sink();

@@ -11,14 +11,14 @@ class MemorySink final : public Sink {
   explicit MemorySink(std::int64_t max_bytes) : max_bytes_(max_bytes) {}
 
  private:
-  [[nodiscard]] bool failed() const override { return !refusal_.empty(); }
+  [[nodiscard]] bool failed() const override { return !failure_.empty(); }
   std::uint64_t store(const Record& record, const ByteSource& source) override;
-  void list(Record record) override;
+  void index(Record record) override;
   std::optional<HeldStep> finish(Header header, std::vector<Call> calls) override;
 
   std::int64_t max_bytes_;
   std::int64_t bytes_ = 0;
-  std::string refusal_;
+  std::string failure_;
   HeldStep step_;
   std::map<ValuesKey, std::shared_ptr<const std::byte>> values_;
   std::shared_ptr<std::byte> latest_;

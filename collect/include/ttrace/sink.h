@@ -16,14 +16,14 @@ inline constexpr std::int64_t kPieceBytes = 16 * kChecksumBlock;
 
 /// A tensor's bytes in row-major order. They are read only while `Sink::add` runs.
 struct ByteSource {
-  /// Set if they lie in host memory just so.
+  /// Set if they are contiguous in host memory.
   const std::byte* in_place = nullptr;
   /// Otherwise this produces them, from an offset that is a multiple of `kChecksumBlock`.
   std::function<void(std::int64_t offset, std::span<std::byte> out)> read;
 };
 
-/// Where one step's tensors go. It copies each once, and none that equals an earlier one. Only the
-/// bytes tell: a tensor can change in place without its version counter's knowing.
+/// Where one step's tensors go. Equal tensors are stored once. They are found by hashing their
+/// bytes, because a kernel can change a tensor in place without bumping its version counter.
 class Sink {
  public:
   Sink() = default;
@@ -48,9 +48,9 @@ class Sink {
  private:
   // These are called one at a time.
   [[nodiscard]] virtual bool failed() const = 0;
-  /// Takes new values through `copy_piece`, and returns their checksum. `list` follows.
+  /// Takes new values through `copy_piece`, and returns their checksum. `index` follows.
   virtual std::uint64_t store(const Record& record, const ByteSource& source) = 0;
-  virtual void list(Record record) = 0;
+  virtual void index(Record record) = 0;
   virtual std::optional<HeldStep> finish(Header header, std::vector<Call> calls) = 0;
 
   std::uint64_t hash(const ByteSource& source, std::int64_t begin, std::int64_t end);
@@ -58,8 +58,7 @@ class Sink {
   std::mutex adding_;
   bool committed_ = false;
   std::set<ValuesKey> stored_;
-  std::set<ValuesKey>
-      first_blocks_;  ///< The same keys, with the checksum of the first block alone.
+  std::set<ValuesKey> first_blocks_;  ///< The same keys, with only the first block's checksum.
   std::vector<std::byte> scratch_;
 };
 

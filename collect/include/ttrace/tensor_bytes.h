@@ -6,15 +6,15 @@
 
 namespace ttrace {
 
-// Call these, and the sources that they return, only while an `Unobserved` lives. They copy with
-// blocking calls on the current stream, which serve every kind of device.
+// Call these, and the sources that they return, only while an `UnobservedGuard` lives. They copy
+// with blocking calls on the current stream, which serve every kind of device.
 
 /// The bytes of a strided tensor, whatever its strides and its device.
 [[nodiscard]] ByteSource bytes_of(const at::Tensor& tensor);
 
 /// The bytes of `after - before` in the type `wide`, computed piece by piece. `before` is
 /// contiguous and in host memory.
-[[nodiscard]] ByteSource bytes_of_change(const at::Tensor& before, const at::Tensor& after,
+[[nodiscard]] ByteSource bytes_of_update(const at::Tensor& before, const at::Tensor& after,
                                          at::ScalarType wide);
 
 }  // namespace ttrace

@@ -6,10 +6,10 @@
 
 namespace ttrace {
 
-/// Writes over a plain tensor's values without autograd's noticing.
+/// Overwrites a plain tensor in place, without bumping its version counter.
 void overwrite(const at::Tensor& target, const at::Tensor& values);
 
-/// A gradient with other values, or with zeros if `values` is undefined. A DTensor stays one.
+/// A copy of a gradient with other values, or with zeros if `values` is undefined. Keeps a DTensor.
 [[nodiscard]] at::Tensor with_values(const at::Tensor& gradient, const at::Tensor& values,
                                      const Unwrap& unwrap);
 
@@ -18,7 +18,7 @@ class Alterations {
  public:
   /// How a call computes, which sets the size of its jitter.
   enum class Arithmetic : std::uint8_t {
-    positions,  ///< From no activation or weight, as a rotary table. It keeps its own format.
+    positions,  ///< From positions alone, as a rotary table. Jittered by its own dtype's epsilon.
     plain,
     quantized,  ///< Through FP8.
   };
@@ -28,8 +28,8 @@ class Alterations {
 
   [[nodiscard]] bool jitters() const { return jitter_.has_value(); }
 
-  /// A copy of an output with each element multiplied by 1 + u, u uniform within the format's
-  /// epsilon, and its gradient treated likewise; or the output itself in a run without jitter.
+  /// A copy of an output with each element multiplied by 1 + u, u uniform within the dtype's
+  /// epsilon, and likewise its gradient. In a run without jitter, the output itself.
   [[nodiscard]] at::Tensor jittered(const Call& call, const TensorId& id, const at::Tensor& output,
                                     Arithmetic arithmetic) const;
 
@@ -44,7 +44,7 @@ class Alterations {
 };
 
 /// Overwrites this rank's shard of a parameter with the plan's values, if the plan has them.
-void load_weight(const Plan& plan, const std::string& name, const Local& parameter, int rank,
+void load_weight(const Plan& plan, const std::string& name, const LocalTensor& parameter, int rank,
                  int world_size);
 
 }  // namespace ttrace

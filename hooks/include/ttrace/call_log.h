@@ -20,7 +20,7 @@ class CallLog {
   /// Fills in the call's index, microbatch, parent and times.
   Entry enter(Call call);
   void leave(int row);
-  /// Adds a mark or an op, which begins and ends at once, to a call.
+  /// Adds a mark or an op as a child of a call.
   Entry add_leaf(const Entry& parent, std::string_view name, std::string type);
 
   /// The innermost call that is under way on this thread.
@@ -31,17 +31,17 @@ class CallLog {
   void clear();
 
  private:
-  /// The autograd nodes that an outermost call made.
-  struct Span {
+  /// The sequence numbers of the autograd nodes that an outermost call made.
+  struct NodeRange {
     std::uint64_t thread = 0;
     std::uint64_t begin = 0;
     std::uint64_t end = UINT64_MAX;
     int row = 0;
   };
 
-  /// Forward passes of a chunk come in the order of their microbatches.
+  /// A pipeline chunk's microbatch advances each time that its first module is called again.
   struct Chunk {
-    std::string opener;
+    std::string first_module;
     int microbatch = -1;
   };
 
@@ -49,7 +49,7 @@ class CallLog {
 
   mutable std::mutex mutex_;
   std::vector<Call> calls_;
-  std::vector<Span> spans_;
+  std::vector<NodeRange> node_ranges_;
   std::map<int, Chunk> chunks_;
   std::map<std::thread::id, std::vector<int>> stacks_;
   std::map<std::tuple<std::string, int, int, bool>, int> counts_;

@@ -10,8 +10,8 @@
 
 namespace ttrace {
 
-/// The number that the next autograd node made on this thread will get.
-[[nodiscard]] std::uint64_t next_node_number();
+/// The sequence number that the next autograd node made on this thread will get.
+[[nodiscard]] std::uint64_t next_sequence_nr();
 
 /// Where the gradient of a tensor flows. Invalid if it needs none.
 [[nodiscard]] torch::autograd::Edge gradient_edge(const at::Tensor& tensor);
@@ -27,10 +27,10 @@ void change_gradient(const at::Tensor& tensor, std::function<at::Tensor(const at
 class GradientTaps {
  public:
   struct Watch {
-    /// Receives the gradient once for each backward pass, with what took its place, if anything.
-    /// An undefined gradient means that there was one, but that it could not be formed.
-    std::function<void(const Local&, const at::Tensor& substitute)> deliver;
-    /// If set, may give the values that are to flow on in the gradient's place.
+    /// Receives the gradient once for each backward pass, and its substitute, if any.
+    /// The gradient is undefined if its parts could not be summed.
+    std::function<void(const LocalTensor&, const at::Tensor& substitute)> deliver;
+    /// If set, may return values that replace the gradient in the backward pass.
     std::function<at::Tensor(const at::Tensor& like)> substitute;
   };
 

@@ -28,7 +28,7 @@ struct ModuleView {
 };
 
 [[nodiscard]] bool is_tracing();
-/// Returns the tensors that are to take the places of those that `compute` gave, or none.
+/// Returns replacements for the tensors that `compute` gave, or none.
 std::vector<at::Tensor> call_module(const void* address, const Tensors& inputs,
                                     const std::function<Tensors()>& compute);
 void record_gradients(const std::vector<at::Tensor>& parameters);
@@ -77,7 +77,7 @@ Tensors tensors_of(const auto& value) {
 
 }  // namespace detail
 
-/// One rank's part in the run that `ttrace record` or `ttrace check` hands down in TTRACE_DIR.
+/// One rank's part in the run that `ttrace record` or `ttrace check` names in TTRACE_DIR.
 /// Without that variable, tracing is off and everything here only forwards.
 ///
 /// A process traces one step at a time. All failures throw `Error`.

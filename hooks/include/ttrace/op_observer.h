@@ -3,7 +3,10 @@
 #include <ATen/record_function.h>
 
 #include <functional>
+#include <map>
+#include <mutex>
 #include <span>
+#include <thread>
 
 namespace ttrace {
 
@@ -31,9 +34,14 @@ class OpObserver {
   ~OpObserver();
 
  private:
+  static std::unique_ptr<at::ObserverContext> begin_op(const at::RecordFunction& function);
+
   Before before_;
-  const Before* outer_;
+  OpObserver* outer_;  ///< The observer that this one suspends, if any.
   at::CallbackHandle handle_ = 0;
+  std::mutex mutex_;
+  /// Each thread's outermost op owns a token, which expires when the op returns or throws.
+  std::map<std::thread::id, std::weak_ptr<void>> open_ops_;
 };
 
 /// The tensors among the values, those in lists included.

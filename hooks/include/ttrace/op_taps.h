@@ -9,7 +9,7 @@
 
 namespace ttrace {
 
-/// What the taps of one step share. Each outlives them.
+/// What the taps of one step share. All that it refers to outlives them.
 struct StepState {
   int step = 0;
   CallLog& log;
@@ -25,13 +25,14 @@ struct StepState {
 };
 
 /// The innermost line of the user's code on this thread, as "file:line". It may take the GIL.
-using Locate = std::function<std::string()>;
+using SourceLine = std::function<std::string()>;
 
-/// Records what a module's boundary hides and the comparison must know: discrete choices, random
-/// masks, and rounding to a coarser format. Thread-safe.
+/// Records what a module's inputs and outputs do not show: top-k choices, dropout masks, random
+/// draws, and casts to a lower precision. Thread-safe.
 class MarkTaps {
  public:
-  MarkTaps(const StepState& state, Locate locate) : state_(state), locate_(std::move(locate)) {}
+  MarkTaps(const StepState& state, SourceLine source_line)
+      : state_(state), source_line_(std::move(source_line)) {}
 
   OpObserver::After before(const OpObserver::Op& op);
 
@@ -41,24 +42,24 @@ class MarkTaps {
 
  private:
   void note_cast(const at::Tensor& target, const at::Tensor& source);
-  void note(const std::string& key, const std::string& module);
-  OpObserver::After choice(const OpObserver::Op& op, const CallLog::Entry& parent);
-  OpObserver::After dropout(const at::Tensor& input, const CallLog::Entry& parent);
+  void add_fact(const std::string& key, const std::string& module);
+  OpObserver::After record_choice(const OpObserver::Op& op, const CallLog::Entry& parent);
+  OpObserver::After record_dropout(const at::Tensor& input, const CallLog::Entry& parent);
 
   StepState state_;
-  Locate locate_;
+  SourceLine source_line_;
   mutable std::mutex mutex_;
   std::map<std::string, std::string> facts_;
   std::set<int> quantizing_;
   std::atomic<bool> tf32_ = false;
 };
 
-/// Records every op of some modules' own code with its tensors, forward and backward. The root
-/// stands for the code around the model too. Thread-safe.
+/// Records every op of some modules' own code with its tensors, forward and backward. Code
+/// outside the model, such as the loss, counts as the root's. Thread-safe.
 class OpTaps {
  public:
-  OpTaps(const StepState& state, std::set<std::string> modules, Locate locate)
-      : state_(state), modules_(std::move(modules)), locate_(std::move(locate)) {}
+  OpTaps(const StepState& state, std::set<std::string> modules, SourceLine source_line)
+      : state_(state), modules_(std::move(modules)), source_line_(std::move(source_line)) {}
 
   OpObserver::After before(const OpObserver::Op& op);
   /// Records the line from which one of the modules is about to call a child.
@@ -76,7 +77,7 @@ class OpTaps {
 
   StepState state_;
   std::set<std::string> modules_;
-  Locate locate_;
+  SourceLine source_line_;
   mutable std::mutex mutex_;
   std::map<std::pair<std::uint64_t, std::uint64_t>, Origin> origins_;  ///< By thread and node.
 };

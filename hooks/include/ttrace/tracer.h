@@ -9,13 +9,13 @@
 namespace ttrace {
 
 /// A module of the traced model.
-struct Site {
+struct ModuleInfo {
   std::string name;
   std::string type;
   int chunk = 0;
   bool captured = true;
   bool has_weights = false;
-  /// What the framework promises about the first output and the first input's gradient.
+  /// The declared placements of the first output and of the first input's gradient.
   Layout output_layout;
   Layout input_grad_layout;
 };
@@ -29,31 +29,30 @@ class Tracer {
     /// Without one, the step is kept in host memory.
     std::optional<std::filesystem::path> folder;
     Run run;
-    int step = 0;  ///< One that is not among the run's is altered but not stored.
+    int step = 0;  ///< A step outside `run.steps` is altered but not stored.
     int rank = 0;
     std::int64_t max_queued_bytes = std::int64_t{256} << 20;
     std::int64_t max_held_bytes = INT64_MAX;  ///< For a step that is kept in memory.
     Unwrap unwrap;
-    Locate locate;
+    SourceLine source_line = [] { return std::string(); };
   };
 
   /// A module call that is under way.
   struct Frame {
-    Site site;
+    ModuleInfo info;
     CallLog::Entry entry;
     std::uint64_t first_node = 0;
     std::vector<GradientTaps::Input> inputs;
-    bool computes = false;  ///< It works on activations or weights, and not on positions alone.
+    bool uses_floats = false;  ///< It has weights or a floating-point input.
   };
 
   explicit Tracer(Options options);
 
   /// Starts or stops watching the ops of the calling thread.
-  void observe(bool on);
+  void observe_ops(bool on);
 
-  [[nodiscard]] Frame enter(const Site& site, const NamedTensors& inputs);
-  /// Returns the tensors that are to take the outputs' places, or none. A call that ends in an
-  /// exception leaves with no outputs.
+  [[nodiscard]] Frame enter(const ModuleInfo& info, const NamedTensors& inputs);
+  /// Returns replacements for the outputs, or none. Pass no outputs if the call has thrown.
   std::vector<at::Tensor> leave(const Frame& frame, const NamedTensors& outputs);
 
   /// Records a tensor and its gradient as a call that returns its input. `name` is relative to the
@@ -72,8 +71,8 @@ class Tracer {
   /// be stored, or if no module ran. Either way it ends as `abandon` does.
   std::optional<HeldStep> commit(Header header);
 
-  /// Frees the step's memory, thread and descriptors now, whoever still refers to this tracer or to
-  /// the autograd graph. Later calls record nothing. For the thread that called `observe`.
+  /// Frees the step's memory, thread and descriptors now, even if this tracer or the autograd graph
+  /// lives on. Later calls record nothing. Call it on the thread that called `observe_ops`.
   void abandon();
 
  private:

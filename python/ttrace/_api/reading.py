@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import numpy.typing
     import torch
 
-    from ttrace._core import Reader, WholeTensor
+    from ttrace._core import Reader
 
 
 class Trace:
@@ -55,7 +55,7 @@ class Trace:
         """
         import torch
 
-        whole = self._read(name, step, microbatch, replica)
+        whole = self._reader.read(name, self._step(step), microbatch, replica, False)
         dtype = getattr(torch, whole.dtype)
         if 0 in whole.shape:
             return torch.empty(whole.shape, dtype=dtype)
@@ -72,22 +72,11 @@ class Trace:
         """As `tensor`, and without torch. NumPy has no bfloat16, so that comes as float32."""
         import numpy
 
-        whole = self._read(name, step, microbatch, replica, widen=True)
+        whole = self._reader.read(name, self._step(step), microbatch, replica, True)
         return numpy.frombuffer(memoryview(whole), whole.dtype).reshape(whole.shape)
 
     def _step(self, step: int | None) -> int:
         return self.steps[0] if step is None else step
-
-    def _read(
-        self,
-        name: str,
-        step: int | None,
-        microbatch: int | None,
-        replica: int | None,
-        *,
-        widen: bool = False,
-    ) -> WholeTensor:
-        return self._reader.read(name, self._step(step), microbatch, replica, widen)
 
 
 def open(

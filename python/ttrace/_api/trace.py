@@ -1,4 +1,4 @@
-"""The two lines' entry point. With tracing off, it imports nothing."""
+"""`ttrace.trace`. With tracing off, it imports nothing."""
 
 from __future__ import annotations
 
@@ -31,14 +31,16 @@ def _policy(on_error: str, timeout: float) -> Policy:
 
 
 @functools.cache
-def _check_unused(rules: Path | None, false_alarm_rate: float | None, policy: Policy) -> None:
-    """A recording ignores these, so that one script serves both runs. A mistake still shows."""
+def _validate_live_options(
+    rules: Path | None, false_alarm_rate: float | None, policy: Policy
+) -> None:
+    """A recording ignores these, so that one script serves both runs, but still reports a mistake."""
     from ttrace import _core
 
-    try:  # It raises for its options alone.
+    try:  # Bad options raise, and missing traces do not.
         _core.compare(os.devnull, os.devnull, rules, None, false_alarm_rate)
     except TraceError as failure:
-        if not policy.goes_on:
+        if not policy.continues:
             raise
         notice(f"a live check would fail: {failure}")
 
@@ -108,7 +110,7 @@ def trace(
         optimizer: The optimizer that steps inside the block. One from `torch.optim` is found
             without being named.
         path: The trace's folder. The default is the one that `ttrace record` or `ttrace check`
-            hands down. With neither, tracing is off.
+            has chosen. With neither, tracing is off.
         steps: Which blocks to trace, as "A:B", where no `ttrace` command has chosen them. The
             default is the first two, or with `against` all of the reference's.
         include: Patterns of the modules to capture, with all that lies in them. The default is all.
@@ -135,21 +137,21 @@ def trace(
                 f"it got against={against!r} and path={path!r}",
                 advice="pass path= to record a trace, or against= to check with one",
             )
-        from ttrace._capture import selection as _selection
-        from ttrace._session import live as _live
+        from ttrace._capture.selection import Selection
+        from ttrace._session import live
 
-        request = _live.Request.of(against, rules, steps, false_alarm_rate)
-        selection = _selection.Selection(include, exclude, level)
-        return _live.block(model, optimizer, request, selection, policy)
+        rules = None if rules is None else Path(rules).absolute()
+        options = live.LiveOptions(Path(against).absolute(), rules, steps, false_alarm_rate)
+        return live.block(model, optimizer, options, Selection(include, exclude, level), policy)
     if rules is not None or false_alarm_rate is not None:
-        _check_unused(None if rules is None else Path(rules), false_alarm_rate, policy)
+        _validate_live_options(None if rules is None else Path(rules), false_alarm_rate, policy)
     folder = path or os.environ.get("TTRACE_DIR")
     if not folder:
         notice("tracing is off; run this under `ttrace record` or `ttrace check`, or pass path=")
         return nullcontext()
 
-    from ttrace._capture import selection as _selection
-    from ttrace._session import block as _block
+    from ttrace._capture.selection import Selection
+    from ttrace._session.block import block
 
-    selection = _selection.Selection(include, exclude, level)
-    return _block.block(model, optimizer, Path(folder).absolute(), steps, selection, policy)
+    selection = Selection(include, exclude, level)
+    return block(model, optimizer, Path(folder).absolute(), steps, selection, policy)

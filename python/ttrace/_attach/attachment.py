@@ -1,4 +1,4 @@
-"""Puts the two lines around the steps of a script that lacks them.
+"""Puts a `ttrace.trace` block around each step of a script that has none.
 
 A step begins with the first call of the model that records gradients, and ends when the optimizers
 of all its parameters have stepped. torch's global hooks cannot mark either point: hooks that one
@@ -14,21 +14,21 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
-from ttrace._attach import discovery as _discovery
-from ttrace._attach import explicit_calls as _two_lines
-from ttrace._capture.patch import patched
+from ttrace._attach import discovery, explicit_calls
+from ttrace._capture.hook import Hook, uncompiled
+from ttrace._capture.model import Model
 from ttrace._errors import error, notice
-from ttrace.adapters import _megatron, _pytorch
 
-_ADD_THE_LINES = "put `with ttrace.trace(model, optimizer):` around the training step"
+_ADD_A_BLOCK = "put `with ttrace.trace(model, optimizer):` around the training step"
 
 
 def _records_gradients() -> bool:
-    """A reentrant checkpoint hides that it does, but unlike `no_grad` turns forward AD off too."""
+    """A reentrant checkpoint disables gradients too, but unlike `no_grad` also forward AD."""
     if torch.is_grad_enabled():
         return True
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -37,11 +37,11 @@ def _records_gradients() -> bool:
 class Attachment:
     """Watches one process's training, from the import of torch on."""
 
-    def __init__(self, folder: Path, give_way: Callable[[], None]) -> None:
-        self._give_way = give_way
+    def __init__(self, folder: Path, on_explicit_call: Callable[[], None]) -> None:
+        self._on_explicit_call = on_explicit_call
         self._folder = folder
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
-        self._training: _discovery.Training | None = None
+        self._training: discovery.Training | None = None
         self._watching = contextlib.ExitStack()
         self._between_steps = contextlib.ExitStack()
         self._step: contextlib.ExitStack | None = None
@@ -77,9 +77,9 @@ class Attachment:
         @functools.wraps(initialize)
         def watched_initialize(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             initialize(optimizer, *args, **kwargs)
-            # Asked now, because a scheduler would keep our wrapper after we had stood down.
-            if not watched and _two_lines.in_loaded_code():
-                return self._give_way()
+            # Checked before `step` is patched: a scheduler would keep the patch after `detach`.
+            if not watched and explicit_calls.in_loaded_code():
+                return self._on_explicit_call()
             self._optimizers.append(weakref.ref(optimizer))
             if not watched:  # It skips the optimizer's step after an overflow.
                 watch(torch.amp.GradScaler, lambda _, optimizer, *args, **kwargs: optimizer)
@@ -87,11 +87,15 @@ class Attachment:
                 watch(type(optimizer), lambda optimizer, *args, **kwargs: optimizer)
 
         # On the class, so that the wrappers of a scheduler or of Accelerate lie outside ours.
-        def watch(kind: Any, whose: Callable[..., Any]) -> None:
-            self._watching.enter_context(patched(kind, "step", self._around(kind.step, whose)))
+        def watch(kind: Any, optimizer_of: Hook) -> None:
+            self._watching.enter_context(
+                mock.patch.object(kind, "step", self._around(kind.step, optimizer_of))
+            )
             watched.add(kind.step)
 
-        self._watching.enter_context(patched(torch.optim.Optimizer, "__init__", watched_initialize))
+        self._watching.enter_context(
+            mock.patch.object(torch.optim.Optimizer, "__init__", watched_initialize)
+        )
 
     def _await_forward(self) -> None:
         call = nn.Module.__call__
@@ -103,16 +107,16 @@ class Attachment:
             if _records_gradients():
                 self._begin(module)
                 return call(module, *args, **kwargs)
-            # Megatron's layers turn gradients on for a while, even as they evaluate.
+            # Some layers turn gradients on for a while, even as they evaluate.
             evaluating.add(thread)
             try:
                 return call(module, *args, **kwargs)
             finally:
                 evaluating.remove(thread)
 
-        self._between_steps.enter_context(patched(nn.Module, "__call__", watched_call))
+        self._between_steps.enter_context(mock.patch.object(nn.Module, "__call__", watched_call))
 
-    def _around(self, step: Callable[..., Any], whose: Callable[..., Any]) -> Callable[..., Any]:
+    def _around(self, step: Hook, optimizer_of: Hook) -> Hook:
         @functools.wraps(step)
         def watched_step(*args: Any, **kwargs: Any) -> Any:
             if any(map(callable, (*args[1:], *kwargs.values()))):
@@ -123,64 +127,60 @@ class Attachment:
             finally:
                 self._depth -= 1
             if self._active and self._depth == 0:
-                self._after_step(whose(*args, **kwargs))
+                self._after_step(optimizer_of(*args, **kwargs))
             return result
 
-        return _pytorch.uncompiled(watched_step)
+        return uncompiled(watched_step)
 
     def _begin(self, called: nn.Module | None) -> None:
         if not self._active or self._step is not None:
             return
         if self._training is None:
-            self._training = _discovery.find_training(called, self._live_optimizers())
+            self._training = discovery.find_training(called, self._live_optimizers())
             if self._training is None:
                 return
-            if _two_lines.in_loaded_code():
-                return self._give_way()
+            if explicit_calls.in_loaded_code():
+                return self._on_explicit_call()
             self._announce(self._training)
-        elif called is not None and not self._training.has(called):
+        elif called is not None and id(called) not in self._training.module_ids:
             return
 
-        from ttrace._capture import selection as _selection
-        from ttrace._session import block as _block
+        from ttrace._capture.selection import Selection
+        from ttrace._session.block import block
 
         chunks, optimizer = self._training.chunks, self._training.optimizer
         self._between_steps.close()
         self._steps += 1
         self._stepped = set()
         self._unstepped = {id(p) for chunk in chunks for p in chunk.parameters()}
-        self._unstepped &= _discovery.held_by(self._live_optimizers()).keys()
+        self._unstepped &= discovery.held_by(self._live_optimizers()).keys()
         self._step = step = contextlib.ExitStack()
-        everything = _selection.Selection((), (), "modules")
-        step.enter_context(
-            _block.block(chunks, optimizer, self._folder, None, everything, stops=True)
-        )
-        if _megatron.is_optimizer(optimizer):
+        everything = Selection((), (), "modules")
+        step.enter_context(block(chunks, optimizer, self._folder, None, everything, stops=True))
+        if self._training.from_adapter:
             watched = self._around(optimizer.step, lambda *args, **kwargs: optimizer)
-            step.enter_context(patched(optimizer, "step", watched))
+            step.enter_context(mock.patch.object(optimizer, "step", watched))
 
-    def _announce(self, training: _discovery.Training) -> None:
-        from ttrace._capture import model as _model
-
-        roots = _model.Model(training.chunks).roots
-        notice(f"attached to {type(roots[0]).__name__} and {type(training.optimizer).__name__}")
+    def _announce(self, training: discovery.Training) -> None:
+        root = Model(training.chunks).chunks[0]
+        notice(f"attached to {type(root).__name__} and {type(training.optimizer).__name__}")
         self._pid = os.getpid()
         atexit.register(self._drop_unfinished_step)
 
     def _after_step(self, optimizer: Any) -> None:
         if self._step is None or self._training is None:
             if self._steps == 0:
-                notice(f"an optimizer stepped, but no call of its model was seen; {_ADD_THE_LINES}")
+                notice(f"an optimizer stepped, but no call of its model was seen; {_ADD_A_BLOCK}")
             return
         if torch._C._current_graph_task_id() != -1:
             raise error(
                 "cannot tell where a step ends, because an optimizer steps inside the backward pass",
-                advice=_ADD_THE_LINES,
+                advice=_ADD_A_BLOCK,
             )
-        if _megatron.is_optimizer(self._training.optimizer):
+        if self._training.from_adapter:
             ends = optimizer is self._training.optimizer
         else:
-            held = _discovery.held_by([optimizer]).keys()
+            held = discovery.held_by([optimizer]).keys()
             # An optimizer that seldom steps, or never, must not keep the step open for good.
             again = id(optimizer) in self._stepped
             ends = again or self._unstepped <= held
@@ -193,8 +193,8 @@ class Attachment:
 
     def _drop_unfinished_step(self) -> None:
         """A call after the last step, such as an evaluation without `no_grad`, began no step."""
-        from ttrace._session.on_error import Abandoned
+        from ttrace._session.on_error import NotAStep
 
         if self._step is None or os.getpid() != self._pid:
             return
-        self._step.__exit__(Abandoned, Abandoned(), None)
+        self._step.__exit__(NotAStep, NotAStep(), None)

@@ -1,4 +1,4 @@
-"""Tells whether a script marks its own steps, before it has reached the first.
+"""Tells whether a script calls `ttrace.trace` or `ttrace.calibrate`, before it gets there.
 
 A script may warm up first, so waiting for its call of `ttrace.trace` would not do. Importing
 ttrace does not tell either: a script may only use `ttrace.tap`.
@@ -7,20 +7,16 @@ ttrace does not tell either: a script may only use `ttrace.tap`.
 import itertools
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType, ModuleType
-from typing import Any
+from types import CodeType, ModuleType
+
+from ttrace._introspect import stack_frames
 
 _ENTRY_POINTS = {"trace", "calibrate"}
 
 
 def in_running_code() -> bool:
     """Looks at the code on this thread's stack, which includes the whole main script."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if not _is_ours(frame.f_globals) and _marks_steps(frame.f_code):
-            return True
-        frame = frame.f_back
-    return False
+    return any(not _is_ours(name) and _calls_ttrace(frame.f_code) for name, frame in stack_frames())
 
 
 def in_loaded_code() -> bool:
@@ -31,35 +27,34 @@ def in_loaded_code() -> bool:
     handles = {id(package), *(id(getattr(package, name)) for name in _ENTRY_POINTS)}
     standard = sysconfig.get_path("stdlib")
     for module in list(sys.modules.values()):
-        # This way of asking does not make a lazy module load.
-        names = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
+        if not issubclass(type(module), ModuleType):
+            continue
+        names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
         file = names.get("__file__")
-        if not isinstance(file, str) or not file.endswith(".py") or _is_ours(names):
+        if not isinstance(file, str) or not file.endswith(".py") or _is_ours(names.get("__name__")):
             continue
         library = file.startswith(standard) or "-packages/" in file
-        if (not library or not handles.isdisjoint(map(id, list(names.values())))) and _in(file):
+        if (not library or not handles.isdisjoint(map(id, list(names.values())))) and _in_file(
+            file
+        ):
             return True
     return in_running_code()
 
 
-def _is_module(value: object) -> bool:
-    return issubclass(type(value), ModuleType)
+def _is_ours(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] == "ttrace"
 
 
-def _is_ours(names: dict[str, Any]) -> bool:
-    return str(names.get("__name__")).partition(".")[0] == "ttrace"
-
-
-def _in(file: str) -> bool:
+def _in_file(file: str) -> bool:
     try:
         with open(file, "rb") as stream:
             source = stream.read()
-        return b"ttrace" in source and _marks_steps(compile(source, file, "exec"))
+        return b"ttrace" in source and _calls_ttrace(compile(source, file, "exec"))
     except (OSError, SyntaxError, ValueError):
         return False
 
 
-def _marks_steps(code: CodeType) -> bool:
+def _calls_ttrace(code: CodeType) -> bool:
     """Whether the code takes an entry point from ttrace itself. `torch.trace` is none."""
     parts = list(_nested(code))
     names = {name for part in parts for name in part.co_names}

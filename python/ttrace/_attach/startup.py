@@ -1,20 +1,16 @@
 """What ttrace-attach.pth runs as Python starts, if TTRACE_DIR is set. It does not import torch:
 the process may be a launcher, or may have to set variables first."""
 
-from __future__ import annotations
-
 import os
 import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ttrace._attach import explicit_calls as _two_lines
+from ttrace._attach import explicit_calls
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from importlib.machinery import ModuleSpec
-
-# Set while this process may yet be attached to, or is.
+# Set while ttrace is attached to this process, or waits for torch in order to attach.
 _detach: Callable[[], None] | None = None
 
 
@@ -34,7 +30,7 @@ def start() -> None:
 
 
 def detach() -> None:
-    """The script marks its own steps."""
+    """Stops attaching, because the script calls ttrace itself."""
     global _detach
     undo, _detach = _detach, None
     if undo is not None:
@@ -43,7 +39,7 @@ def detach() -> None:
 
 def _attach(folder: Path) -> None:
     global _detach
-    if not _two_lines.in_running_code():
+    if not explicit_calls.in_running_code():
         from ttrace._attach.attachment import Attachment
 
         _detach = Attachment(folder, detach).detach

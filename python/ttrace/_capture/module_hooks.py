@@ -5,18 +5,17 @@ import functools
 import inspect
 import threading
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ttrace._capture import tap as _tap
-from ttrace._capture import tree as _tree
-from ttrace._capture.model import Model, Part, Weight
-from ttrace._capture.patch import Shield, patched
+from ttrace._capture import tap, tree
+from ttrace._capture.hook import Guard, uncompiled
+from ttrace._capture.model import Model, Weight
 from ttrace._capture.selection import Selection
 from ttrace._errors import error
 from ttrace._native import capture
-from ttrace.adapters import _megatron, _pytorch
 
 
 @functools.cache
@@ -41,7 +40,7 @@ def _arguments(module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> di
 
 
 class _Bound(functools.partial[Any]):
-    """A hook with its first arguments. A copy of its module shares it."""
+    """A hook with bound arguments. A deep copy of its module shares it."""
 
     def __deepcopy__(self, _memo: Any) -> "_Bound":
         return self
@@ -61,93 +60,96 @@ class ModuleHooks:
 
     def __init__(self, tracer: Any, model: Model, selection: Selection) -> None:
         self.facts: dict[str, str] = {}
+        self.taps: set[str] = set()
+        self.inputs: set[str] = set()  # The last part of each path of the outermost calls' inputs.
         self._tracer = tracer
         self._model = model
         self._selection = selection
-        self._frames: dict[int, list[Any]] = {}
-        self._modules = {part.name for part in model.parts}
-        self._unseen = {
+        self._frames: dict[int, list[Any]] = {}  # By thread. An ignored call's frame is None.
+        self._modules = {submodule.name for submodule in model.submodules}
+        self._unrecorded = {
             id(weight): (role, weight)
             for role, weights in (("weight", model.parameters), ("buffer", model.buffers))
             for weight in weights
             if selection.has(weight.name)
         }
 
-    def attach(self, shield: Shield, undo: contextlib.ExitStack) -> None:
+    def attach(self, guard: Guard, undo: contextlib.ExitStack) -> None:
         """Hooks every module, outside its other hooks: a call is seen as its caller sees it."""
-        undo.enter_context(patched(_tap, "receiver", _pytorch.uncompiled(self._tap)))
+        undo.enter_context(mock.patch.object(tap, "receiver", uncompiled(self._tap)))
         held: dict[int, list[Weight]] = {}
-        for _, weight in self._unseen.values():
+        for _, weight in self._unrecorded.values():
             for module, _ in weight.holders:
                 held.setdefault(id(module), []).append(weight)
-        # Few objects for each module: a large model's would set off full garbage collections.
-        enter, use, leave = (
-            _pytorch.uncompiled(shield(hook)) for hook in (self._enter, self._use, self._leave)
+        # Shared by all modules: many new objects would set off full garbage collections.
+        enter, record, leave = (
+            uncompiled(guard(hook)) for hook in (self._enter, self._record_weights, self._leave)
         )
         leave = _Bound(leave)
         handles: list[RemovableHandle] = []
         undo.callback(_remove, handles)
         undo.callback(self._frames.clear)  # An interrupted call's frame holds on to the graph.
-        for part in self._model.parts:
-            module = part.module
-            if _megatron.is_placeholder(module):
+        adapter = self._model.adapter
+        for submodule in self._model.submodules:
+            module = submodule.module
+            if adapter.is_placeholder(module):
                 continue
-            hook = _Bound(enter, part, self._site(part), _megatron.has_fused_norm(module))
+            info = capture.ModuleInfo(
+                submodule.name,
+                type(module).__name__,
+                submodule.chunk,
+                self._selection.has_calls(submodule),
+                bool(module._parameters),
+                *adapter.declared_placements(module),
+            )
+            hook = _Bound(enter, submodule.chunk, info, adapter.has_fused_norm(module))
             handles.append(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
             handles.append(module.register_forward_hook(leave, always_call=True))
             if id(module) in held:
                 # Last of all, after any hook that gathers the weights.
-                handles.append(module.register_forward_pre_hook(_Bound(use, held[id(module)])))
+                handles.append(module.register_forward_pre_hook(_Bound(record, held[id(module)])))
 
     def record_unused_weights(self) -> None:
         """Records the weights whose own modules have not been called, before they change."""
-        for _, weight in list(self._unseen.values()):
+        for _, weight in list(self._unrecorded.values()):
             self._record_weight(weight, weight.tensor)
 
     def _record_weight(self, weight: Weight, tensor: torch.Tensor) -> None:
-        role, _ = self._unseen.pop(id(weight), (None, None))
+        role, _ = self._unrecorded.pop(id(weight), (None, None))
         if role is not None and tensor is not None:
-            self._tracer.add(capture.Record(weight.owner, role, weight.path, weight.layout), tensor)
+            self._tracer.add(
+                capture.Record(weight.owner, role, weight.path, weight.placement), tensor
+            )
 
-    def _use(self, weights: list[Weight], module: torch.nn.Module, _args: Any) -> None:
+    def _record_weights(self, weights: list[Weight], module: torch.nn.Module, _args: Any) -> None:
         frames = self._frames.get(threading.get_ident())
         if not frames or frames[-1] is None:
             return
         for weight in weights:
             for holder, key in weight.holders:
-                if holder is module and id(weight) in self._unseen:
+                if holder is module and id(weight) in self._unrecorded:
                     self._record_weight(weight, getattr(module, key))
 
-    def _site(self, part: Part) -> Any:
-        return capture.Site(
-            part.name,
-            type(part.module).__name__,
-            part.chunk,
-            self._selection.has_calls(part),
-            bool(part.module._parameters),
-            *_megatron.promises(part.module),
-        )
-
     def _enter(
-        self,
-        part: Part,
-        site: Any,
-        fused_norm: bool,
-        module: torch.nn.Module,
-        args: Any,
-        kwargs: dict[str, Any],
+        self, chunk: int, info: Any, fused_norm: bool, module: Any, args: Any, kwargs: Any
     ) -> None:
         frames = self._frames.setdefault(threading.get_ident(), [])
-        ignored = frames[-1] is None if frames else self._is_rehearsal(part)
+        ignored, outermost = self._is_ignored(frames), not frames
         frames.append(None)
         if ignored:
             return
-        inputs = list(_tree.tensors(_arguments(module, args, kwargs)))
+        inputs = list(tree.tensors(_arguments(module, args, kwargs)))
         if inputs and fused_norm:
             inputs[0] = ("~before_norm", inputs[0][1])
-        if inputs and (dtype := _pytorch.autocast_dtype(inputs[0][1].device.type)):
+        device = inputs[0][1].device.type if inputs else None
+        if device and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            dtype = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
             self.facts[f"arithmetic:{dtype}"] = "1"
-        frames[-1] = self._tracer.enter(site, inputs)
+        if outermost:
+            self.inputs.update(path.rpartition(".")[2] for path, _ in inputs)
+            if (stage := self._model.adapter.pipeline_stage(self._model.chunks[chunk])) is not None:
+                self.facts[f"stage:{chunk}"] = str(stage)
+        frames[-1] = self._tracer.enter(info, inputs)
 
     def _tap(self, name: str, tensor: torch.Tensor) -> None:
         if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
@@ -157,24 +159,22 @@ class ModuleHooks:
                 advice="call ttrace.tap(name, tensor) for each tensor",
             )
         frames = self._frames.get(threading.get_ident())
-        if frames[-1] is None if frames else _pytorch.pipeline_stage()[1]:
+        if self._is_ignored(frames):
             return
         whole_name = f"{frames[-1].module}.{name}".lstrip(".") if frames else name
         if whole_name in self._modules:
             raise error(f"the tap {whole_name} has the name of a module", advice="choose another")
         if self._selection.has(whole_name):
             self._tracer.tap(name, tensor)
+            self.taps.add(whole_name)
 
-    def _is_rehearsal(self, part: Part) -> bool:
-        stage, rehearsing = _pytorch.pipeline_stage()
-        if stage is not None:
-            self.facts[f"stage:{part.chunk}"] = str(stage)
-        return rehearsing
+    def _is_ignored(self, frames: list[Any] | None) -> bool:
+        return frames[-1] is None if frames else self._model.adapter.is_dry_run()
 
     def _leave(self, _module: torch.nn.Module, _args: Any, output: Any) -> Any:
         frames = self._frames.get(threading.get_ident())
         frame = frames.pop() if frames else None
         if frame is None:
             return None
-        substitutes = self._tracer.leave(frame, list(_tree.tensors(output)))
-        return _tree.replace(output, iter(substitutes).__next__) if substitutes else None
+        substitutes = self._tracer.leave(frame, list(tree.tensors(output)))
+        return tree.replace(output, iter(substitutes).__next__) if substitutes else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ttrace._capture.model import Part
+from ttrace._capture.model import Submodule
 from ttrace._errors import error
 from ttrace._native import capture
 
@@ -29,11 +29,10 @@ class Selection:
             return False
         return not self._include or any(capture.covers(pattern, name) for pattern in self._include)
 
-    def has_calls(self, part: Part) -> bool:
+    def has_calls(self, submodule: Submodule) -> bool:
         """The root's calls are always captured, because its inputs identify the samples."""
-        if not part.name:
-            return True
-        return self.has(part.name) and not (self._level == "layers" and part.inside_layer)
+        too_deep = self._level == "layers" and submodule.inside_layer
+        return not submodule.name or (self.has(submodule.name) and not too_deep)
 
     def facts(self, names: Sequence[str]) -> dict[str, str]:
         """For the trace's header. Only all ranks together know whether a pattern went unused."""

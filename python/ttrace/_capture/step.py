@@ -1,48 +1,42 @@
-"""The hooks and the tracer of one block, wherever its tensors go."""
+"""The hooks and the tracer of one step, whether it goes to a file or to a live check."""
 
 import contextlib
-import functools
-import importlib.metadata
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
+from ttrace._capture.facts import model_facts, role_facts
 from ttrace._capture.model import Model, Weight
 from ttrace._capture.module_hooks import ModuleHooks
 from ttrace._capture.optimizer_hooks import OptimizerHooks
 from ttrace._capture.selection import Selection
 from ttrace._distributed.world import world
 from ttrace._errors import TraceError, error, notice
+from ttrace._introspect import stack_frames
 from ttrace._native import capture
-from ttrace.adapters import _megatron, _pytorch
+from ttrace.adapters._registry import current_adapter
 
-_DISTRIBUTIONS = {
-    "ttrace": "ttrace-torch",
-    "torch": "torch",
-    "megatron.core": "megatron-core",
-    "transformers": "transformers",
-}
-
-_open: list["Capturing"] = []
+_open: list["StepCapture"] = []
 
 
-class Capturing:
-    """Lives for one block. Its first failure is kept and not raised, because a rank that left in
-    the middle of a step would leave the others waiting in a collective."""
+class StepCapture:
+    """Lives for one block. Its first error is kept in `failure` and not raised, because a rank that
+    left in the middle of a step would leave the others waiting in a collective."""
 
     def __init__(self, run: Any, step: int) -> None:
         self.failure: TraceError | None = None
-        self.forked = False  # This is a child's copy, and the step is the parent's affair.
+        self.forked = False  # This is a forked child, and only its parent may finish the step.
         self._run = run
         self._step = step
         self._hooks = contextlib.ExitStack()
         self._tracer: Any = None
         self._finish: Callable[[], Any] = lambda: None
 
-    def __enter__(self) -> "Capturing":
+    def __enter__(self) -> "StepCapture":
         _open.append(self)
         return self
 
@@ -51,7 +45,7 @@ class Capturing:
         self.release()
 
     def release(self) -> None:
-        """Removes every hook and frees the tracer's memory, whoever still refers to this object."""
+        """Removes every hook and frees the tracer's memory, even if this object lives on."""
         self._finish = lambda: None
         try:
             self._hooks.close()
@@ -60,8 +54,8 @@ class Capturing:
                 self._tracer.abandon()
 
     @contextlib.contextmanager
-    def guarded(self) -> Iterator[None]:
-        """Keeps what the enclosed code raises as `failure`."""
+    def catching(self) -> Iterator[None]:
+        """Keeps an exception of the enclosed code as `failure`."""
         try:
             yield
         except Exception as cause:
@@ -72,15 +66,15 @@ class Capturing:
             self.failure = cause
         elif self.failure is None:
             summary = f"cannot trace step {self._step}"
-            self.failure = error(summary, describe(cause), advice="see the error above it")
+            self.failure = error(summary, _describe(cause), advice="see the error above it")
             self.failure.__cause__ = cause
 
-    def _shield(self, hook: Callable[..., Any]) -> Callable[..., Any]:
-        """Nothing that goes wrong in a hook may end the job's step."""
+    def _guard(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a hook, so that its exceptions become `failure` and do not end the job's step."""
 
-        def shielded(*arguments: Any) -> Any:
+        def guarded_hook(*arguments: Any) -> Any:
             try:
-                if _pytorch.is_capturing_graph():  # A copy to the host would break the capture.
+                if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                     raise error(
                         "cannot trace a step that captures a CUDA graph, because its replay skips "
                         "hooks",
@@ -90,7 +84,7 @@ class Capturing:
             except Exception as cause:
                 return self._keep(cause)
 
-        return shielded
+        return guarded_hook
 
     def begin(
         self,
@@ -100,12 +94,19 @@ class Capturing:
         tracer: Callable[[list[Weight]], Any],
     ) -> None:
         """Hooks the model. `tracer` makes the tracer for the weights that are to be captured."""
-        with self.guarded():
+        with self.catching():
             walked = Model(model)
-            _refuse_what_cannot_be_traced(walked, optimizer)
+            if optimizer is not None and not callable(getattr(optimizer, "step", None)):
+                raise error(
+                    "the second argument of ttrace.trace is no optimizer",
+                    f"it is a {type(optimizer).__name__}, which has no step()",
+                    advice="pass one optimizer, or none; those of torch.optim are found without "
+                    "being named",
+                )
+            walked.adapter.check_supported(walked.traced, optimizer)
             weights = [weight for weight in walked.parameters if selection.has(weight.name)]
             if self.failure is None:
-                with self.guarded():
+                with self.catching():
                     self._tracer = tracer(weights)
             if self.failure is not None:
                 # Hooks that keep nothing, so that this rank runs the code that the others run.
@@ -117,7 +118,7 @@ class Capturing:
         """Ends the step, unless it has failed. Returns it if it is held in memory."""
         held = None
         if self.failure is None:
-            with self.guarded():
+            with self.catching():
                 self._hooks.close()
                 held = self._finish()
         self.release()
@@ -129,99 +130,76 @@ class Capturing:
         tracer, undo = self._tracer, self._hooks
         modules = ModuleHooks(tracer, model, selection)
         optimizers = OptimizerHooks(tracer, model, weights, modules.record_unused_weights)
-        if any(map(_pytorch.is_compiled, [*model.wrappers, *(p.module for p in model.parts)])):
+        if any(map(_is_compiled, [*model.traced.wrappers, *model.traced.modules])):
             notice("torch.compile skips hooks, so the traced steps run eagerly")
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-        modules.attach(self._shield, undo)
-        optimizers.attach(optimizer, self._shield, undo)
-        tracer.observe(True)
-        undo.callback(tracer.observe, False)
+        modules.attach(self._guard, undo)
+        optimizers.attach(optimizer, self._guard, undo)
+        tracer.observe_ops(True)
+        undo.callback(tracer.observe_ops, False)
 
         def finish() -> Any:
             modules.record_unused_weights()
             optimizers.record_unstepped()
-            facts = _facts(self._run, model, selection) | modules.facts
-            axes = _megatron.axes() or _pytorch.axes(model.wrappers)
-            place = (self._step, *world())
-            return tracer.commit(self._run, *place, axes, facts | optimizers.facts)
+            mesh = model.adapter.mesh_axes(model.traced)
+            facts = model_facts(self._run, model, selection) | modules.facts | optimizers.facts
+            facts |= role_facts(
+                model, modules.taps, axis=mesh, input=modules.inputs, state=optimizers.state_keys
+            )
+            axes = [(name, group.rank(), group.size()) for name, group in mesh.items()]
+            return tracer.commit(self._run, self._step, *world(), axes, facts)
 
         self._finish = finish
 
 
 def _forget_in_child() -> None:
-    for capturing in reversed(_open):
-        capturing.forked = True
-        capturing.release()
+    for step_capture in reversed(_open):
+        step_capture.forked = True
+        step_capture.release()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
-def new_tracer(folder: object, run: Any, step: int, most_bytes: int = sys.maxsize) -> Any:
-    """If there is no folder, one that holds the step in memory, up to `most_bytes`."""
-    rank = world()[0]
-    return capture.Tracer(folder, run, step, rank, _pytorch.unwrap, _pytorch.user_line, most_bytes)
+def new_tracer(folder: object, run: Any, step: int, max_bytes: int = sys.maxsize) -> Any:
+    """Without a folder, the tracer holds the step in memory, up to `max_bytes`."""
+    unwrap = current_adapter().local_tensor
+    return capture.Tracer(folder, run, step, world()[0], unwrap, _source_line, max_bytes)
 
 
-def describe(exception: BaseException) -> str:
-    """The exception's type and first line."""
+def _source_line() -> str:
+    """The user's innermost line on this thread's stack, relative to the working folder."""
+    for module, frame in stack_frames():
+        code = frame.f_code
+        if code.co_name == "_engine_run_backward":
+            break
+        # Some frameworks' layers have a `__call__` of their own, which only forwards.
+        forwards = code.co_name == "__call__" and isinstance(frame.f_locals.get("self"), nn.Module)
+        if not forwards and module.partition(".")[0] not in ("torch", "ttrace"):
+            file = code.co_filename
+            with contextlib.suppress(OSError):  # The folder may be gone.
+                file = file.removeprefix(os.path.join(os.getcwd(), ""))
+            return f"{file}:{frame.f_lineno}"
+    return ""
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return (
+        "_orig_mod" in module._modules
+        or getattr(module, "_compiled_call_impl", None) is not None
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+    )
+
+
+def _describe(exception: BaseException) -> str:
     first_line = str(exception).partition("\n")[0]
     return f"{type(exception).__name__}: {first_line}".removesuffix(": ")
 
 
-def left_by(exception: BaseException, step: int) -> TraceError:
-    """What the others hear of a rank whose block ended in an exception."""
+def aborted_step_error(exception: BaseException, step: int) -> TraceError:
+    """The error that the other ranks get when this rank's block ends in an exception."""
     return error(
         f"an exception ended step {step} early",
-        describe(exception),
+        _describe(exception),
         advice="see that rank's traceback",
     )
-
-
-@functools.cache
-def _version(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def _facts(run: Any, model: Model, selection: Selection) -> dict[str, str]:
-    names = [part.name for part in model.parts] + [weight.name for weight in model.parameters]
-    return {
-        "command": run.command,
-        "steps": f"{run.steps.begin}:{run.steps.end}",
-        **{
-            f"version:{module}": version
-            for module, distribution in _DISTRIBUTIONS.items()
-            if module in sys.modules and (version := _version(distribution))
-        },
-        **selection.facts(names),
-        **{f"alias:{name}": first for name, first in model.aliases.items()},
-        **_megatron.facts(model),
-        **_pytorch.facts(part.module for part in model.parts),
-    }
-
-
-def _refuse_what_cannot_be_traced(model: Model, optimizer: Any) -> None:
-    if optimizer is not None and not callable(getattr(optimizer, "step", None)):
-        raise error(
-            "the second argument of ttrace.trace is no optimizer",
-            f"it is a {type(optimizer).__name__}, which has no step()",
-            advice="pass one optimizer, or none; those of torch.optim are found without being named",
-        )
-    if _megatron.uses_cuda_graphs(model):
-        raise error(
-            "cannot trace a model that replays CUDA graphs, because they skip hooks",
-            advice="run the check with --cuda-graph-impl none",
-        )
-    if _megatron.shards_gradients(model) and not _megatron.is_optimizer(optimizer):
-        raise error(
-            "only the distributed optimizer knows which gradients are valid on this rank",
-            advice="pass it: ttrace.trace(model, optimizer)",
-        )
-    if any(hasattr(part.module, "_fsdp_wrapped_module") for part in model.parts):
-        raise error(
-            "cannot trace FullyShardedDataParallel (FSDP1), which flattens its parameters",
-            advice="use torch.distributed.fsdp.fully_shard (FSDP2)",
-        )

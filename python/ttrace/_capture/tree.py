@@ -1,4 +1,8 @@
-"""Finds the tensors in a module's arguments and results."""
+"""Finds the tensors in a module's arguments and results.
+
+`torch.utils._pytree` would give other paths: it opens no unregistered dataclass or subclass of a
+container, opens whatever the job has registered, and has no bound on a container that holds itself.
+"""
 
 import copy
 import dataclasses
@@ -23,7 +27,7 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
 
 
 def _is_activation(value: Any) -> bool:
-    # A parameter that is passed around, as Megatron's biases are, is recorded as a weight.
+    # A parameter that is passed around, as a linear's deferred bias is, is recorded as a weight.
     return type(value) is torch.Tensor or (
         isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
     )

@@ -12,18 +12,18 @@ import torch.distributed as dist
 from ttrace._native import capture
 
 
-class Team:
-    """As a context, it ends the group that `join` made, and so frees the backend's buffers."""
+class Communicator:
+    """`close` destroys the group that `connect` made, and so frees the backend's buffers."""
 
-    def __init__(self, model: Any, timeout: float) -> None:
+    def __init__(self, chunks: list[torch.nn.Module], timeout: float) -> None:
         self.succeeded = False
         self._distributed = dist.is_available() and dist.is_initialized()
-        self._device = _device(model) if self._distributed else torch.device("cpu")
+        self._device = _device(chunks) if self._distributed else torch.device("cpu")
         self._timeout = timedelta(seconds=timeout)
         self._group: Any = None
 
     def synchronize(self) -> Callable[[], bool]:
-        """Gives a function that says whether the device has done the job's outstanding work.
+        """Returns a function that polls whether the device has finished the job's outstanding work.
 
         Collectives of two NCCL groups can deadlock if they overlap. But the job's may be waiting
         for a rank that will never come, so this thread must not be the one that waits for them.
@@ -33,17 +33,14 @@ class Team:
         thread.start()
         return lambda: not thread.is_alive()
 
-    def join(self) -> object:
+    def connect(self) -> object:
         """Makes the group, once all ranks are known to do so. Returns what `_core` takes for it."""
         if not self._distributed:
             return None
         self._group = dist.new_group(timeout=self._timeout, group_desc="ttrace")
         return capture.communicator_of(self._group, str(self._device), self._timeout)
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         group, self._group = self._group, None
         if group is None:
             return
@@ -53,12 +50,11 @@ class Team:
             dist.destroy_process_group(group)
 
 
-def _device(model: Any) -> torch.device:
-    """The model's, if the backend serves it. Under Gloo, and wherever else it can be, the host."""
+def _device(chunks: list[torch.nn.Module]) -> torch.device:
+    """The CPU if the backend supports it, as Gloo does, and otherwise the model's device."""
     served = [entry.partition(":")[0] for entry in dist.get_backend_config().split(",")]
     if "cpu" in served:
         return torch.device("cpu")
-    chunks = model if isinstance(model, (list, tuple)) else [model]
     used = (parameter.device for chunk in chunks for parameter in chunk.parameters())
     found = next((device for device in used if device.type in served), None)
     return found or torch.device(served[0], torch.get_device_module(served[0]).current_device())

@@ -1,4 +1,4 @@
-"""ttrace's corner of the key-value store through which the job's ranks found one another."""
+"""The job's c10d key-value store, under a prefix of ttrace's own."""
 
 import os
 import queue
@@ -12,27 +12,27 @@ FILE_SECONDS = 30.0
 
 
 def job_store() -> Any:
-    """Every call of it ends, if need be in a `RuntimeError`. Do not keep it past a block."""
+    """Its calls raise `RuntimeError` rather than hang. Do not keep it past a block."""
     c10d: Any = dist.distributed_c10d
     # torchrun keeps one store over all restarts.
     prefix = f"ttrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
     store = c10d.PrefixStore(prefix, c10d._get_default_store())
     in_file = type(store._underlying_non_prefix_store).__name__ == "FileStore"
-    return _Watched(store) if in_file else store
+    return _StoreWithTimeout(store) if in_file else store
 
 
-class _Watched:
+class _StoreWithTimeout:
     """torch's `FileStore` reads for ever if a rank was killed in the middle of a write. So each call
-    is made by a thread that can be left behind."""
+    runs on a thread that can be abandoned."""
 
     def __init__(self, store: Any) -> None:
         self._store = store
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return lambda *arguments: _bounded(getattr(self._store, name), *arguments)
+        return lambda *arguments: _call_with_timeout(getattr(self._store, name), *arguments)
 
 
-def _bounded(call: Callable[..., Any], *arguments: Any) -> Any:
+def _call_with_timeout(call: Callable[..., Any], *arguments: Any) -> Any:
     answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def ask() -> None:

@@ -9,20 +9,23 @@ from typing import Any
 
 from ttrace._capture.model import Model, Weight
 from ttrace._capture.selection import Selection
-from ttrace._capture.step import Capturing, new_tracer
+from ttrace._capture.step import StepCapture, new_tracer
 from ttrace._distributed.world import world
 from ttrace._errors import TraceError, error, notice
 from ttrace._native import capture
-from ttrace._session import disk_space as _disk_space
-from ttrace._session import dropout as _dropout
+from ttrace._session import disk_space, dropout
 from ttrace._session.checkpoint_guard import end_process, guard_checkpoints
-from ttrace._session.incomplete_marker import Mark
-from ttrace._session.on_error import Abandoned, marking, raising, unfinished
+from ttrace._session.incomplete_marker import IncompleteMarker
+from ttrace._session.on_error import (
+    NotAStep,
+    mark_and_continue,
+    raise_on_all_ranks,
+    unfinished_file,
+)
 from ttrace._session.policy import DEFAULT_POLICY, Policy
 from ttrace._session.session import Session, session_for
-from ttrace.adapters import _megatron, _pytorch
 
-_WAIT_SECONDS = 600
+_WAIT_SECONDS = 600.0
 
 
 @contextlib.contextmanager
@@ -42,15 +45,15 @@ def block(
         raise error("ttrace.trace blocks cannot be nested", advice="put one around each step")
     run, rank = session.run, world()[0]
     stops = stops or run.stops or run.altered
-    if stops:  # Such a run is there for its trace alone.
-        policy = dataclasses.replace(policy, goes_on=False)
+    if stops:  # Such a run exists only for its trace, so it must not go on without one.
+        policy = dataclasses.replace(policy, continues=False)
     try:
         if run.altered and session.blocks == 0:
-            guard_checkpoints(Model(model).roots)
+            guard_checkpoints(Model(model).chunks)
         with next_step(session, model, optimizer, selection, policy):
             yield
-    except Abandoned:
-        unfinished(session, session.blocks - 1, rank).unlink(missing_ok=True)
+    except NotAStep:
+        unfinished_file(session, session.blocks - 1, rank).unlink(missing_ok=True)
         return
     except BaseException:
         if run.altered:
@@ -58,7 +61,7 @@ def block(
             end_process(1)
         raise
     if stops and session.blocks == run.steps.end:
-        if session.apart:  # A rank that left first would break the others' last collectives.
+        if session.timed_out:  # A rank that left first would break the others' last collectives.
             wait_for_ranks(session)
         notice("the check needs no more steps, so this run ends here, before it can save anything")
         end_process(0)
@@ -81,18 +84,18 @@ def next_step(
             _load_weights(Model(model), optimizer, session.folder)
         with contextlib.ExitStack() as stack:
             if run.without_dropout:
-                _dropout.turn_off(Model(model), stack)
+                dropout.turn_off(Model(model), stack)
             traced = run.steps.contains(step) or run.jittered
-            if traced or step == 0:  # A folder that is of no use shows in the first block.
-                outcome = marking if policy.goes_on else raising
-                capturing = stack.enter_context(Capturing(run, step))
-                with capturing.guarded():
+            if traced or step == 0:  # An unusable folder is reported in the first block.
+                on_error = mark_and_continue if policy.continues else raise_on_all_ranks
+                step_capture = stack.enter_context(StepCapture(run, step))
+                with step_capture.catching():
                     _prepare(session, policy)
                 if traced:
-                    capturing.begin(
+                    step_capture.begin(
                         model, optimizer, selection, lambda w: _tracer(session, step, w)
                     )
-                stack.enter_context(outcome(session, step, capturing, policy))
+                stack.enter_context(on_error(session, step, step_capture, policy))
             yield
     finally:
         session.inside = False
@@ -107,10 +110,10 @@ def _prepare(session: Session, policy: Policy) -> None:
             str(failure),
             advice="trace to another one",
         ) from None
-    if policy.goes_on and session.mark is None:
-        session.mark = Mark(session.folder, session.run.steps)
-    if session.obstacle is not None:
-        raise TraceError(str(session.obstacle))
+    if policy.continues and session.marker is None:
+        session.marker = IncompleteMarker(session.folder, session.run.steps)
+    if session.setup_error is not None:
+        raise TraceError(str(session.setup_error))
 
 
 def wait_for_ranks(session: Session) -> None:
@@ -121,16 +124,15 @@ def wait_for_ranks(session: Session) -> None:
 def _load_weights(model: Model, optimizer: Any, folder: Path) -> None:
     plan = capture.Plan(folder)
     for weight in model.parameters:
-        local, layout, _ = _pytorch.unwrap(weight.tensor)
-        plan.load(weight.name, local, f"{layout} {weight.layout}", *world())
-    if _megatron.is_optimizer(optimizer):
-        optimizer.reload_model_params()
+        local = weight.local
+        plan.load(weight.name, local.values, f"{local.placement} {weight.placement}", *world())
+    model.adapter.reload_master_weights(optimizer)
 
 
 def _tracer(session: Session, step: int, weights: list[Weight]) -> Any:
     stored = session.run.steps.contains(step)
     if stored:
-        _disk_space.check(session.folder, step, weights)
+        disk_space.check(session.folder, step, weights)
     tracer = new_tracer(session.folder, session.run, step)
-    session.begun = session.begun or stored
+    session.has_files = session.has_files or stored
     return tracer

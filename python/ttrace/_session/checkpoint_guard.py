@@ -13,7 +13,7 @@ from torch import nn
 from ttrace._errors import notice
 
 # A script may do all its training inside an `except` clause.
-_handled_before: BaseException | None = None
+_initial_exception: BaseException | None = None
 
 
 def end_process(status: int) -> NoReturn:
@@ -25,25 +25,25 @@ def end_process(status: int) -> NoReturn:
 
 
 def guard_checkpoints(roots: list[nn.Module]) -> None:
-    """No `with` of ours sees an exception between two steps, so a `finally` could save altered
-    weights. From here on, the process ends if it begins to save while it handles an exception."""
-    global _handled_before
-    _handled_before = sys.exc_info()[1]
+    """From now on, the process ends if it begins to save while it handles an exception. No block
+    sees an exception between two steps, so a `finally` clause could save altered weights."""
+    global _initial_exception
+    _initial_exception = sys.exc_info()[1]
     for root in roots:
         root.register_state_dict_pre_hook(_refuse_last_checkpoint)
     _guard_torch_save()
 
 
 def _refuse_last_checkpoint(*_: Any) -> None:
-    """It is no closure, because a copy or a pickle of the model takes its hooks along."""
-    if (exception := sys.exc_info()[1]) is not None and exception is not _handled_before:
+    """Not a closure, because a copy or a pickle of the model takes its hooks along."""
+    if (exception := sys.exc_info()[1]) is not None and exception is not _initial_exception:
         traceback.print_exc()
         notice("this run was altered for the check, so it ends before it can save anything")
         end_process(1)
 
 
 def _guard_torch_save() -> None:
-    """A script may also save what it has failed to find, as for a cache."""
+    """Saving after a failed lookup is allowed, because that is how a cache is filled."""
     save = torch.save
 
     @functools.wraps(save)

@@ -7,14 +7,13 @@ from ttrace._capture.model import Weight
 from ttrace._distributed.world import world
 from ttrace._errors import error, notice
 from ttrace._native import capture
-from ttrace.adapters import _pytorch
 
 # A value, a gradient, an update, a master copy and two moments, of up to 4 bytes each.
 _BYTES_PER_TRAINED_ELEMENT = 24
 
 
 def _stored_bytes(weight: Weight) -> int:
-    local = _pytorch.unwrap(weight.tensor)[0]
+    local = weight.local.values
     size = _BYTES_PER_TRAINED_ELEMENT if weight.tensor.requires_grad else local.element_size()
     return int(size * local.numel())
 

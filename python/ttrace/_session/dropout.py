@@ -3,26 +3,26 @@
 import contextlib
 import re
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn import functional
 
 from ttrace._capture.model import Model
-from ttrace._capture.patch import patched
 
 _RATE = re.compile(r"dropout|pdrop|drop_(prob|rate|path)|stochastic_depth")
 
 
 def turn_off(model: Model, undo: contextlib.ExitStack) -> None:
     """Zeroes the rates that modules and their configurations hold, which fused kernels read too,
-    and those that are written into a call."""
-    for part in model.parts:
-        is_dropout = isinstance(part.module, torch.nn.modules.dropout._DropoutNd)
-        for owner in (part.module, getattr(part.module, "config", None)):
+    and those that are passed to `dropout` or to attention as arguments."""
+    for module in model.traced.modules:
+        is_dropout = isinstance(module, torch.nn.modules.dropout._DropoutNd)
+        for owner in (module, getattr(module, "config", None)):
             for name, value in list(getattr(owner, "__dict__", {}).items()):
                 is_rate = _RATE.search(name) or (is_dropout and name == "p")
                 if is_rate and isinstance(value, float) and value > 0:
-                    undo.enter_context(patched(owner, name, 0.0))
+                    undo.enter_context(mock.patch.object(owner, name, 0.0))
 
     attention: Any = functional.scaled_dot_product_attention
 
@@ -30,5 +30,7 @@ def turn_off(model: Model, undo: contextlib.ExitStack) -> None:
         kwargs.pop("dropout_p", None)
         return attention(*(0.0 if i == 4 else arg for i, arg in enumerate(args)), **kwargs)
 
-    undo.enter_context(patched(functional, "scaled_dot_product_attention", without_dropout))
-    undo.enter_context(patched(functional, "dropout", lambda input, *_, **__: input))
+    undo.enter_context(
+        mock.patch.object(functional, "scaled_dot_product_attention", without_dropout)
+    )
+    undo.enter_context(mock.patch.object(functional, "dropout", lambda input, *_, **__: input))

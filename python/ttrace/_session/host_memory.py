@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ttrace._capture.model import Weight
 from ttrace._errors import error
-from ttrace.adapters import _pytorch
 
 _SHARE = 0.8  # The rest is for the job, and for the comparison itself.
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
@@ -44,17 +43,15 @@ def free_bytes(root: Path = Path("/")) -> int:
     return max(min(_free_amounts(root), default=1 << 62), 0)
 
 
-def room_for(step: int, weights: list[Weight]) -> int:
+def memory_budget(step: int, weights: list[Weight]) -> int:
     """The bytes that this rank may hold. Activations cannot be sized before they exist, so this
-    refuses only a step whose parameters alone are too large; the tracer sees to the rest."""
+    refuses only a step whose parameters alone are too large; the tracer enforces the rest."""
     counts = (os.environ.get(name, "") for name in _LOCAL_RANKS)
     ranks = max(next((int(count) for count in counts if count.isdigit()), 1), 1)
     free = free_bytes()
     room = int(_SHARE * free / ranks)
     # A value, and if it is trained at least a gradient. An optimizer's part may be sharded.
-    needed = sum(
-        _pytorch.unwrap(w.tensor)[0].nbytes * (2 if w.tensor.requires_grad else 1) for w in weights
-    )
+    needed = sum(w.local.values.nbytes * (2 if w.tensor.requires_grad else 1) for w in weights)
     if needed > room:
         raise error(
             f"step {step} would not fit into the host's memory",

@@ -1,4 +1,4 @@
-"""The file that keeps a trace from passing while a job that outlives its failures writes it."""
+"""Marks a trace as incomplete under `on_error="continue"`."""
 
 import atexit
 import contextlib
@@ -11,8 +11,8 @@ from ttrace._errors import TraceError, error
 from ttrace._native import capture
 
 
-class Mark:
-    """Written ahead of the first step, because a disk that has failed would not take it."""
+class IncompleteMarker:
+    """Written before the first step, because a disk that fails later could not take it."""
 
     def __init__(self, folder: Path, steps: Any) -> None:
         self._rank = world()[0]
@@ -24,12 +24,12 @@ class Mark:
             raise error(
                 f"cannot write to {folder}", str(failure), advice="trace to another folder"
             ) from None
-        self._say(f"rank {self._rank} has not yet finished the steps {steps.begin}:{steps.end}")
-        atexit.register(self.lift)  # A script may have fewer steps.
+        self._write(f"rank {self._rank} has not yet finished the steps {steps.begin}:{steps.end}")
+        atexit.register(self.remove)  # A script may have fewer steps.
 
-    def lift(self) -> None:
+    def remove(self) -> None:
         """Removes the file, unless there has been a failure."""
-        atexit.unregister(self.lift)
+        atexit.unregister(self.remove)
         if self._owner == os.getpid():
             with contextlib.suppress(OSError):
                 self._path.unlink()
@@ -38,8 +38,8 @@ class Mark:
         """Leaves the file for good, with the reason if there is room for it."""
         self._owner = None
         reason = str(failure).partition("\nhelp: ")[0]
-        self._say(f"rank {self._rank} stopped tracing: {reason}")
+        self._write(f"rank {self._rank} stopped tracing: {reason}")
 
-    def _say(self, text: str) -> None:
+    def _write(self, text: str) -> None:
         with contextlib.suppress(OSError):
             self._path.write_text(f"{text}\n", errors="replace")

@@ -7,7 +7,7 @@ import dataclasses
 class Policy:
     """The `on_error` and `timeout` arguments of `trace`."""
 
-    goes_on: bool = False
+    continues: bool = False
     timeout: float = 300.0
 
 

@@ -8,12 +8,12 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from ttrace._capture.model import Model
-from ttrace._distributed import rendezvous as _meeting
+from ttrace._capture.model import chunks_of
+from ttrace._distributed import rendezvous
 from ttrace._distributed.world import world
 from ttrace._errors import TraceError, error, notice
 from ttrace._native import capture
-from ttrace._session.incomplete_marker import Mark
+from ttrace._session.incomplete_marker import IncompleteMarker
 
 
 @dataclasses.dataclass
@@ -22,15 +22,15 @@ class Session:
 
     folder: Path
     run: Any
-    series: str = dataclasses.field(default_factory=lambda: _meeting.new_series("trace"))
+    key_prefix: str = dataclasses.field(default_factory=lambda: rendezvous.new_key_prefix("trace"))
     blocks: int = 0
     inside: bool = False
     parameters: Any = dataclasses.field(default_factory=weakref.WeakValueDictionary)  # By id.
-    obstacle: TraceError | None = None  # Why no step can be traced.
-    begun: bool = False  # This rank has made a step's file.
-    failed: bool = False  # And the job has gone on.
-    apart: bool = False  # The ranks once failed to meet, and no longer try.
-    mark: Mark | None = None
+    setup_error: TraceError | None = None  # Why no step can be traced.
+    has_files: bool = False  # This rank has created a step's file.
+    failed: bool = False  # Tracing failed, and the job went on under on_error="continue".
+    timed_out: bool = False  # A rendezvous timed out, so the ranks no longer wait for one another.
+    marker: IncompleteMarker | None = None
 
 
 _sessions: dict[tuple[int, Path], Session] = {}
@@ -40,12 +40,12 @@ def open_session(folder: Path, steps: str | None) -> Session:
     """Joins the folder's run, or starts one of the given steps."""
     session = Session(folder, capture.Run())
     try:
-        if (handed_down := capture.read_run(folder)) is not None:
-            session.run = handed_down
+        if (prepared := capture.read_run(folder)) is not None:
+            session.run = prepared
             return session
-        session.run.id = _meeting.first_said(f"{session.series}/run", capture.new_run_id())
+        session.run.id = rendezvous.set_if_absent(f"{session.key_prefix}/run", capture.new_run_id())
     except TraceError as failure:
-        session.obstacle = failure
+        session.setup_error = failure
     session.run.command = shlex.join(sys.argv)
     if steps is not None:
         session.run.steps = capture.parse_steps(steps)
@@ -53,33 +53,32 @@ def open_session(folder: Path, steps: str | None) -> Session:
 
 
 def session_for(folder: Path, steps: str | None, model: Any) -> Session:
-    """A folder that has all its steps may be used for a new run, as by a notebook's cell. That
-    run's blocks must not pass for later steps of the old one, whose trace would then be judged."""
+    """The folder's session, or a new one if the process reuses a finished folder, as a notebook's
+    cell does. Counting its blocks as later steps would leave the old trace to be judged."""
     key = (os.getpid(), folder)
-    old, obstacle = _sessions.get(key), None
+    old, setup_error = _sessions.get(key), None
     if old is not None:
         end, rank = old.run.steps.end, world()[0]
         if old.blocks < end or os.path.exists(folder / "run.json"):
             return old
-        whole = os.path.exists(capture.step_path(folder, end - 1, rank))
-        if whole and _has_trained(old, model):
+        complete = os.path.exists(capture.step_path(folder, end - 1, rank))
+        if complete and _is_same_model(old, model):
             notice(f"{folder} has its steps, so later blocks are not traced")
             return old
-        if whole:
-            obstacle = error(
+        if complete:
+            setup_error = error(
                 f"{folder} already holds a trace, of another model",
                 advice="trace to a new folder, or remove that one first",
             )
-        elif not old.begun or any(folder.glob(f"step*-rank{rank}.h5*")):
+        elif not old.has_files or any(folder.glob(f"step*-rank{rank}.h5*")):
             return old
-    parameters = Model(model).parameters
+    parameters = {id(p): p for chunk in chunks_of(model) for p in chunk.parameters()}
     session = _sessions[key] = open_session(folder, steps)
-    session.obstacle = obstacle or session.obstacle
-    session.parameters.update((id(weight.tensor), weight.tensor) for weight in parameters)
+    session.setup_error = setup_error or session.setup_error
+    session.parameters.update(parameters)
     return session
 
 
-def _has_trained(session: Session, model: Any) -> bool:
-    chunks = model if isinstance(model, (list, tuple)) else [model]
-    known = (id(p) in session.parameters for chunk in chunks for p in chunk.parameters())
+def _is_same_model(session: Session, model: Any) -> bool:
+    known = (id(p) in session.parameters for chunk in chunks_of(model) for p in chunk.parameters())
     return next(known, True) or any(known)

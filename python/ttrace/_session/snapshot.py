@@ -11,15 +11,14 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ttrace._errors import error
-from ttrace.adapters import _pytorch
+from ttrace._introspect import is_instance
+from ttrace.adapters._registry import current_adapter
 
-# Megatron keeps master weights and the loss scale in plain objects.
-_STATEFUL_MODULES = ("megatron.core.optimizer", "megatron.core.tensor_parallel.random")
 _CONTAINERS = (dict, list, set, collections.deque)
 
 
 class Snapshot:
-    """Of the random generators, and of the given objects with the modules, optimizers, containers
+    """Saves the random generators, and the given objects with the modules, optimizers, containers
     and tensors in them.
 
     A `state_dict` would not do: it leaves out gradients and plain attributes, and loading one
@@ -28,11 +27,12 @@ class Snapshot:
     """
 
     def __init__(self, objects: Iterable[object]) -> None:
+        self._adapter = current_adapter()
         self._undo: list[Callable[[], object]] = []
         self._seen: dict[int, object] = {}  # Holding an object keeps its id from being reused.
         self._add_generators()
         for value in objects:
-            self._add(value, chosen=True)
+            self._add(value, listed=True)
 
     def restore(self) -> None:
         """May be called any number of times."""
@@ -54,24 +54,23 @@ class Snapshot:
             self._keep(torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all)
         if numpy := sys.modules.get("numpy"):
             self._keep(lambda: numpy.random.get_state(legacy=False), numpy.random.set_state)
-        megatron = sys.modules.get("megatron.core.tensor_parallel.random")
-        self._add(getattr(megatron, "_CUDA_RNG_STATE_TRACKER", None))
+        self._add(tuple(self._adapter.global_state()))
 
     def _is_new(self, value: object) -> bool:
         new = id(value) not in self._seen
         self._seen[id(value)] = value
         return new
 
-    def _add(self, value: Any, *, chosen: bool = False) -> None:
+    def _add(self, value: Any, *, listed: bool = False) -> None:
         if isinstance(value, torch.Tensor):
             add: Callable[[Any], None] = self._add_tensor
         elif isinstance(value, (*_CONTAINERS, tuple)):
             add = self._add_container
         elif isinstance(value, (torch.Generator, random.Random)) or _is_numpy_generator(value):
             add = self._add_generator
-        elif _pytorch.is_a(value, "numpy", "ndarray") and value.flags.writeable:
+        elif is_instance(value, "numpy", "ndarray") and value.flags.writeable:
             add = self._add_array
-        elif chosen or _is_stateful(value):
+        elif listed or self._adapter.is_stateful(value):
             add = self._add_attributes
         else:
             return
@@ -90,7 +89,7 @@ class Snapshot:
     def _add_container(self, container: Any) -> None:
         is_dict = isinstance(container, dict)
         if not isinstance(container, tuple):
-            self._keep(lambda: _items(container), lambda items: _refill(container, items))
+            self._keep(lambda: _items(container), lambda items: _restore_items(container, items))
         for item in list(container.values() if is_dict else container):
             self._add(item)
 
@@ -112,40 +111,33 @@ class Snapshot:
                 "cannot calibrate a model whose lazy parameters do not exist yet",
                 advice="run one forward pass first",
             )
-        self._add(vars(tensor))  # Megatron's main_grad and main_param.
+        self._add(vars(tensor))  # Such as main_grad and main_param.
         if tensor.is_leaf:
             self._keep(lambda: tensor.grad, lambda grad: setattr(tensor, "grad", grad))
             self._add(tensor.grad)
-        local = _pytorch.unwrap(tensor)[0]
+        local = self._adapter.local_tensor(tensor).values
         if local.is_meta:
             return
         if local.layout != torch.strided or type(local) not in (torch.Tensor, torch.nn.Parameter):
             self._keep(local.detach().clone, torch.no_grad()(local.copy_))
             return
         # A step may assign to `data`, which points the tensor at other memory.
-        self._keep(lambda: local.data, lambda data: _point(local, data))
+        self._keep(lambda: local.data, lambda data: _restore_data(local, data))
         storage = local.untyped_storage()
         if self._is_new(storage):
             copy = torch.UntypedStorage(storage.nbytes()).copy_(storage)
-            self._undo.append(lambda: _overwrite(storage, copy))
-
-
-def _is_stateful(value: object) -> bool:
-    if isinstance(value, (torch.nn.Module, torch.optim.Optimizer)):
-        return True
-    ours = any(kind.__module__.startswith(_STATEFUL_MODULES) for kind in type(value).__mro__)
-    return ours and hasattr(value, "__dict__")
+            self._undo.append(lambda: _restore_storage(storage, copy))
 
 
 def _is_numpy_generator(value: object) -> bool:
-    return any(_pytorch.is_a(value, "numpy.random", name) for name in ("Generator", "RandomState"))
+    return any(is_instance(value, "numpy.random", name) for name in ("Generator", "RandomState"))
 
 
 def _items(container: Any) -> Any:
     return dict(container) if isinstance(container, dict) else list(container)
 
 
-def _refill(container: Any, items: Any) -> None:
+def _restore_items(container: Any, items: Any) -> None:
     """Leaves a container alone that is as it was, since some refuse any change."""
 
     def identities(some: Any) -> list[int]:
@@ -156,12 +148,12 @@ def _refill(container: Any, items: Any) -> None:
         (container.update if isinstance(container, (dict, set)) else container.extend)(items)
 
 
-def _point(tensor: torch.Tensor, data: torch.Tensor) -> None:
+def _restore_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     if not tensor.is_set_to(data):
         tensor.data = data
 
 
-def _overwrite(storage: torch.UntypedStorage, copy: torch.UntypedStorage) -> None:
+def _restore_storage(storage: torch.UntypedStorage, copy: torch.UntypedStorage) -> None:
     if storage.nbytes() != copy.nbytes():
         storage.resize_(copy.nbytes())
     storage.copy_(copy)

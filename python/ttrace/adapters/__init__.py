@@ -1,1 +1,5 @@
-"""What ttrace knows of each framework."""
+"""What ttrace knows of each training framework. docs/adapters.md shows how to add one."""
+
+from ttrace.adapters._base import Adapter, LocalTensor, OptimizerShard, TracedModel
+
+__all__ = ["Adapter", "LocalTensor", "OptimizerShard", "TracedModel"]

@@ -1,21 +1,19 @@
-"""What Megatron-Core declares. Nothing here imports it; other models get empty answers."""
+"""Megatron-Core, with TransformerEngine's layers. This file imports neither."""
 
-from __future__ import annotations
-
+import functools
 import re
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from ttrace.adapters._pytorch import is_a
+from ttrace._errors import error
+from ttrace._introspect import is_instance, live_instances, stack_frames, version_fact
+from ttrace.adapters._base import Adapter, OptimizerShard, TracedModel
 
-if TYPE_CHECKING:
-    from ttrace._capture.model import Model, Part
-
-_LAYERS = "megatron.core.tensor_parallel.layers"
-_ENGINE = "megatron.core.extensions.transformer_engine"
+_AXES = {"pp": "pipeline", "dp": "data", "ep": "expert", "cp": "context", "tp": "tensor"}
+_RANDOM = "megatron.core.tensor_parallel.random"
 
 # TransformerEngine folds each norm into the linear that follows it.
 _FUSED_NORMS = {
@@ -24,178 +22,222 @@ _FUSED_NORMS = {
 }
 
 
-def _state() -> Any:
+class MegatronAdapter(Adapter):
+    @classmethod
+    def applies(cls) -> bool:
+        return "megatron.core" in sys.modules
+
+    def check_supported(self, model: TracedModel, optimizer: Any) -> None:
+        if getattr(_config(model.chunks[0]), "cuda_graph_impl", "none") != "none":
+            raise error(
+                "cannot trace a model that replays CUDA graphs, because they skip hooks",
+                advice="run the check with --cuda-graph-impl none",
+            )
+        configs = (getattr(wrapper, "ddp_config", None) for wrapper in model.wrappers)
+        sharded = any(getattr(config, "use_distributed_optimizer", False) for config in configs)
+        if sharded and not _is_optimizer(optimizer):
+            raise error(
+                "only the distributed optimizer knows which gradients are valid on this rank",
+                advice="pass it: ttrace.trace(model, optimizer)",
+            )
+        super().check_supported(model, optimizer)
+
+    def find_chunks(self, called: nn.Module) -> list[nn.Module]:
+        """Only the interleaved schedule has several, and it has them in its argument `model`."""
+        for module, frame in stack_frames():
+            if module.startswith("megatron.core.pipeline_parallel"):
+                model = frame.f_locals.get("model")
+                if isinstance(model, list) and any(chunk is called for chunk in model):
+                    return list(model)
+        return super().find_chunks(called)
+
+    def find_optimizer(self, called: nn.Module) -> Any:
+        if not _is_data_parallel(called):
+            return super().find_optimizer(called)
+        found = live_instances("megatron.core.optimizer.optimizer", "MegatronOptimizer")
+        inner = {id(member) for o in found for member in getattr(o, "chained_optimizers", ())}
+        outermost = [optimizer for optimizer in found if id(optimizer) not in inner]
+        if len(outermost) == 1:  # It may own nothing on this rank.
+            return outermost[0]
+        parameters = [p for c in self.find_chunks(called) or [called] for p in c.parameters()]
+        return next((o for o in outermost if any(_shard(o, p) for p in parameters)), None)
+
+    def wrapped_module(self, module: nn.Module) -> nn.Module | None:
+        if _is_data_parallel(module) or _is_a(module, "transformer.module", "Float16Module"):
+            return module._modules["module"]
+        return super().wrapped_module(module)
+
+    def module_name(self, name: str, module: Any, ancestors: Mapping[str, Any]) -> str:
+        """The indices of layers and of experts restart on each rank."""
+        parent, _, key = name.rpartition(".")
+        if key.isdigit() and _is_a(module, "transformer.transformer_layer", "BaseTransformerLayer"):
+            return f"{parent}.{module.layer_number - 1}"
+        if key.isdigit() and parent.endswith(".experts.local_experts"):
+            moe = ancestors[parent.removesuffix(".experts.local_experts")]
+            return f"{parent}.{moe.local_expert_indices[int(key)]}"
+        return super().module_name(name, module, ancestors)
+
+    def is_placeholder(self, module: nn.Module) -> bool:
+        identity = _is_a(module, "transformer.identity_op", "IdentityOp")
+        return identity or super().is_placeholder(module)
+
+    def has_fused_norm(self, module: nn.Module) -> bool:
+        linears = (module, module._modules.get("linear_qkv"), module._modules.get("linear_fc1"))
+        fused = ("extensions.transformer_engine", "TELayerNormColumnParallelLinear")
+        return any(_is_a(linear, *fused) for linear in linears) or super().has_fused_norm(module)
+
+    def declared_placements(self, module: Any) -> tuple[str, str]:
+        at = _tp_coordinate(module)
+        if at is None or getattr(module, "explicit_expert_comm", False):
+            return super().declared_placements(module)
+        reduced = {False: f"{at}=replicated", True: f"{at}=slice(0)"}  # By whether it scatters.
+        if _is_a(module, "tensor_parallel.layers", "VocabParallelEmbedding"):
+            return reduced[bool(module.reduce_scatter_embeddings)], ""
+        mode = getattr(module, "parallel_mode", None)  # TransformerEngine's linears
+        if mode == "row" or _is_a(module, "tensor_parallel.layers", "RowParallelLinear"):
+            return reduced[bool(module.sequence_parallel)], ""
+        column = mode == "column" or _is_a(module, "tensor_parallel.layers", "ColumnParallelLinear")
+        if column and not getattr(module, "disable_grad_reduce", False):
+            return "", reduced[bool(module.sequence_parallel)]
+        return super().declared_placements(module)
+
+    def mesh_axes(self, model: TracedModel) -> dict[str, Any]:
+        if (state := _parallel_state()) is None:
+            return super().mesh_axes(model)
+        return {
+            "pp": state.get_pipeline_model_parallel_group(),
+            "dp": state.get_data_parallel_group(),
+            "ep": state.get_expert_model_parallel_group(),
+            "cp": state.get_context_parallel_group(),
+            "tp": state.get_tensor_model_parallel_group(),
+        }
+
+    def pipeline_stage(self, chunk: nn.Module) -> int | None:
+        stage, state = super().pipeline_stage(chunk), _parallel_state()
+        if stage is not None or state is None or _config(chunk) is None:
+            return stage
+        group = state.get_pipeline_model_parallel_group()
+        return (getattr(chunk, "vp_stage", None) or 0) * group.size() + group.rank()
+
+    def parameter_name(self, module_name: str, name: str, chunk: nn.Module) -> tuple[str, str]:
+        is_head = (module_name, name) == ("output_layer", "weight")
+        if is_head and getattr(chunk, "share_embeddings_and_output_weights", False):
+            return "embedding.word_embeddings", "weight"
+        fused = re.fullmatch(rf"(.*\.\d+)\.({'|'.join(_FUSED_NORMS)})", module_name)
+        if fused and name.startswith("layer_norm_"):
+            return f"{fused[1]}.{_FUSED_NORMS[fused[2]]}", name.removeprefix("layer_norm_")
+        return super().parameter_name(module_name, name, chunk)
+
+    def parameter_placement(self, module: nn.Module, parameter: Any) -> str:
+        at = _tp_coordinate(module)
+        if at is None or not getattr(parameter, "tensor_model_parallel", False):
+            return super().parameter_placement(module, parameter)
+        stride = parameter.partition_stride
+        sections = f",{':'.join('1' * stride)}" if stride > 1 else ""
+        return f"{at}=slice({parameter.partition_dim}{sections})"
+
+    def optimizer_shards(
+        self, optimizer: Any, parameters: Sequence[Tensor]
+    ) -> dict[Tensor, OptimizerShard | None]:
+        if _is_optimizer(optimizer):
+            return {parameter: _shard(optimizer, parameter) for parameter in parameters}
+        return super().optimizer_shards(optimizer, parameters)
+
+    def loss_scale(self, optimizer: Any) -> float | None:
+        ours = _is_optimizer(optimizer)
+        return optimizer.get_loss_scale() if ours else super().loss_scale(optimizer)
+
+    def grad_norm(self, optimizer: Any, step_result: Any) -> float | Tensor | None:
+        ours = _is_optimizer(optimizer)
+        return (step_result[1] or None) if ours else super().grad_norm(optimizer, step_result)
+
+    def reload_master_weights(self, optimizer: Any) -> None:
+        if _is_optimizer(optimizer):
+            optimizer.reload_model_params()
+        super().reload_master_weights(optimizer)
+
+    def facts(self, model: TracedModel) -> dict[str, str]:
+        facts = super().facts(model) | version_fact("megatron.core", "megatron-core")
+        if _parallel_state() is None:
+            return facts
+        facts["batch_axis"] = "dp"
+        if (config := _config(model.chunks[0])) is None:
+            return facts
+        facts["padding_flag"] = "--make-vocab-size-divisible-by"
+        facts["dropout_flags"] = "--hidden-dropout 0 --attention-dropout 0"
+        if config.cross_entropy_loss_fusion:  # It casts its gradient, even in an FP32 run.
+            facts["backward_format"] = "bfloat16"
+        for rate in ("hidden_dropout", "attention_dropout"):  # A fused kernel may hide either.
+            if getattr(config, rate, 0) and model.chunks[0].training:
+                facts["dropout"] = rate
+        if getattr(config, "fp8", None):  # TransformerEngine casts inside its kernels.
+            facts["cast:float8_e4m3fn"] = "fp8"
+        if config.calculate_per_token_loss:
+            facts["loss_reduction"] = "deferred"
+        return facts
+
+    def role(self, kind: str, name: str) -> str | None:
+        return _AXES[name] if kind == "axis" and name in _AXES else super().role(kind, name)
+
+    def is_stateful(self, value: object) -> bool:
+        """Master weights, the loss scale and the random states are held by plain objects."""
+        modules = (kind.__module__ for kind in type(value).__mro__)
+        ours = any(module.startswith(("megatron.core.optimizer", _RANDOM)) for module in modules)
+        return (ours and hasattr(value, "__dict__")) or super().is_stateful(value)
+
+    def global_state(self) -> list[object]:
+        tracker = getattr(sys.modules.get(_RANDOM), "_CUDA_RNG_STATE_TRACKER", None)
+        return [tracker, *super().global_state()]
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    return is_instance(value, f"megatron.core.{module}", name)
+
+
+def _is_data_parallel(module: nn.Module) -> bool:
+    return _is_a(module, "distributed.data_parallel_base", "_BaseDataParallel")
+
+
+def _is_optimizer(optimizer: object) -> bool:
+    return _is_a(optimizer, "optimizer.optimizer", "MegatronOptimizer")
+
+
+def _parallel_state() -> Any:
     state = sys.modules.get("megatron.core.parallel_state")
     return state if state and state.model_parallel_is_initialized() else None
 
 
-def is_data_parallel(module: nn.Module) -> bool:
-    """Whether the module is the wrapper that Megatron puts around a chunk in order to train it."""
-    return is_a(module, "megatron.core.distributed.data_parallel_base", "_BaseDataParallel")
+def _config(chunk: nn.Module) -> Any:
+    config = getattr(chunk, "config", None)
+    return config if _is_a(config, "model_parallel_config", "ModelParallelConfig") else None
 
 
-def wrapped(module: nn.Module) -> nn.Module | None:
-    """The module inside Megatron's data-parallel and half-precision wrappers."""
-    halves = is_a(module, "megatron.core.transformer.module", "Float16Module")
-    return module._modules["module"] if halves or is_data_parallel(module) else None
-
-
-def child_name(parts: Sequence[Part], parent: Part, key: str, child: nn.Module) -> str | None:
-    """The global name of a layer or an expert, whose own indices restart on each rank."""
-    if not key.isdigit():
-        return None
-    if is_a(child, "megatron.core.transformer.transformer_layer", "BaseTransformerLayer"):
-        layer: Any = child
-        return f"{parent.name}.{layer.layer_number - 1}"
-    if parent.name.endswith(".experts.local_experts"):
-        name = parent.name.removesuffix(".experts.local_experts")
-        moe: Any = next(part.module for part in reversed(parts) if part.name == name)
-        return f"{parent.name}.{moe.local_expert_indices[int(key)]}"
-    return None
-
-
-def weight_name(root: nn.Module, owner: str, key: str) -> tuple[str, str]:
-    """The owner and the name that a parameter has in the unsharded, unfused model."""
-    if (owner, key) == ("output_layer", "weight") and getattr(
-        root, "share_embeddings_and_output_weights", False
-    ):
-        return "embedding.word_embeddings", "weight"
-    fused = re.fullmatch(rf"(.*\.\d+)\.({'|'.join(_FUSED_NORMS)})", owner)
-    if fused and key.startswith("layer_norm_"):
-        return f"{fused[1]}.{_FUSED_NORMS[fused[2]]}", key.removeprefix("layer_norm_")
-    return owner, key
-
-
-def _at(module: nn.Module) -> str | None:
-    """The module's tensor-parallel coordinate. Experts have a group of their own."""
-    if _state() is None:
-        return None
+def _tp_coordinate(module: nn.Module) -> str | None:
+    """Taken from the module, because experts have a tensor-parallel group of their own."""
     group = getattr(module, "tp_group", None) or getattr(module, "_tp_group", None)
-    if group is None or group.size() == 1:
+    if group is None or _parallel_state() is None or group.size() == 1:
         return None
     return f"tp[{group.rank()}/{group.size()}]"
 
 
-def weight_layout(module: nn.Module, weight: Any) -> str:
-    """How a parameter is cut over its tensor-parallel group."""
-    at = _at(module)
-    if at is None or not getattr(weight, "tensor_model_parallel", False):
-        return ""
-    stride = weight.partition_stride
-    sections = f",{':'.join('1' * stride)}" if stride > 1 else ""
-    return f"{at}=slice({weight.partition_dim}{sections})"
-
-
-def promises(module: Any) -> tuple[str, str]:
-    """The layouts of the output and of the input's gradient, where the module is to reduce them."""
-    at = _at(module)
-    if at is None or getattr(module, "explicit_expert_comm", False):
-        return "", ""
-
-    def reduced(scatters: bool) -> str:
-        return f"{at}={'slice(0)' if scatters else 'replicated'}"
-
-    if is_a(module, _LAYERS, "VocabParallelEmbedding"):
-        return reduced(module.reduce_scatter_embeddings), ""
-    mode = getattr(module, "parallel_mode", None)  # TransformerEngine's linears
-    if mode == "row" or is_a(module, _LAYERS, "RowParallelLinear"):
-        return reduced(module.sequence_parallel), ""
-    column = mode == "column" or is_a(module, _LAYERS, "ColumnParallelLinear")
-    if column and not getattr(module, "disable_grad_reduce", False):
-        return "", reduced(module.sequence_parallel)
-    return "", ""
-
-
-def has_fused_norm(module: nn.Module) -> bool:
-    """Whether the module takes its input before the norm that other builds apply outside it."""
-    if _ENGINE not in sys.modules:
-        return False
-    linears = (module, module._modules.get("linear_qkv"), module._modules.get("linear_fc1"))
-    return any(is_a(linear, _ENGINE, "TELayerNormColumnParallelLinear") for linear in linears)
-
-
-def is_placeholder(module: nn.Module) -> bool:
-    """Whether the module only holds the place of one that this build lacks or has fused."""
-    return is_a(module, "megatron.core.transformer.identity_op", "IdentityOp")
-
-
-def axes() -> list[tuple[str, int, int]]:
-    """This rank's name, index and size for each axis of the mesh."""
-    state = _state()
-    if state is None:
-        return []
-    groups = {
-        "pp": state.get_pipeline_model_parallel_group(),
-        "dp": state.get_data_parallel_group(),
-        "ep": state.get_expert_model_parallel_group(),
-        "cp": state.get_context_parallel_group(),
-        "tp": state.get_tensor_model_parallel_group(),
-    }
-    return [(name, group.rank(), group.size()) for name, group in groups.items()]
-
-
-def _config(model: Model) -> Any:
-    config = getattr(model.roots[0], "config", None)
-    ours = is_a(config, "megatron.core.model_parallel_config", "ModelParallelConfig")
-    return config if ours else None
-
-
-def uses_cuda_graphs(model: Model) -> bool:
-    """A replayed graph skips hooks."""
-    return getattr(_config(model), "cuda_graph_impl", "none") != "none"
-
-
-def facts(model: Model) -> dict[str, str]:
-    """What the comparison must know of the configuration."""
-    config, state = _config(model), _state()
-    if config is None or state is None:
-        return {}
-    found = {
-        "padding_flag": "--make-vocab-size-divisible-by",
-        "dropout_flags": "--hidden-dropout 0 --attention-dropout 0",
-    }
-    if config.cross_entropy_loss_fusion:  # It casts its gradient, even in an FP32 run.
-        found["backward_format"] = "bfloat16"
-    for rate in ("hidden_dropout", "attention_dropout"):  # A fused kernel may hide either.
-        if getattr(config, rate, 0) and model.roots[0].training:
-            found["dropout"] = rate
-    if getattr(config, "fp8", None):  # TransformerEngine casts inside its kernels.
-        found["cast:float8_e4m3fn"] = "fp8"
-    if config.calculate_per_token_loss:
-        found["loss_reduction"] = "deferred"
-    group = state.get_pipeline_model_parallel_group()
-    for chunk, root in enumerate(model.roots):
-        virtual = getattr(root, "vp_stage", None) or 0
-        found[f"stage:{chunk}"] = str(virtual * group.size() + group.rank())
-    return found
-
-
-def is_optimizer(optimizer: object) -> bool:
-    """Whether the optimizer is Megatron's."""
-    return is_a(optimizer, "megatron.core.optimizer.optimizer", "MegatronOptimizer")
-
-
-def shards_gradients(model: Model) -> bool:
-    """Whether each rank's `main_grad` is valid only in a range that the optimizer knows."""
-    configs = (getattr(wrapper, "ddp_config", None) for wrapper in model.wrappers)
-    return any(getattr(config, "use_distributed_optimizer", False) for config in configs)
-
-
-def owned(optimizer: Any, parameter: Any) -> tuple[Any, Any, tuple[int, int] | None] | None:
-    """The torch optimizer that steps a parameter on this rank, its copy of the parameter, and the
-    flat range that the copy holds. None if this rank has no part in it."""
+def _shard(optimizer: Any, parameter: Any) -> OptimizerShard | None:
     for member in getattr(optimizer, "chained_optimizers", [optimizer]):
-        inner = member.optimizer
+        inner, master, flat_range = member.optimizer, None, None
         if inner is None:
             continue
-        if hasattr(member, "model_param_gbuf_map"):
-            if parameter in member.model_param_gbuf_map:
-                group, order = member.model_param_group_index_map[parameter]
-                flat = member._get_model_param_range_map(parameter)["param"]
-                return inner, inner.param_groups[group]["params"][order], (flat.start, flat.end)
-            continue
-        master = getattr(parameter, "main_param", None)
-        master = parameter if master is None else master
-        if any(master is other for group in inner.param_groups for other in group["params"]):
-            return inner, master, None
+        if not hasattr(member, "model_param_gbuf_map"):
+            main_param = getattr(parameter, "main_param", None)
+            wanted = parameter if main_param is None else main_param
+            master = next((p for g in inner.param_groups for p in g["params"] if p is wanted), None)
+        elif parameter in member.model_param_gbuf_map:  # The distributed optimizer.
+            group, order = member.model_param_group_index_map[parameter]
+            owned = member._get_model_param_range_map(parameter)["param"]
+            master, flat_range = (
+                inner.param_groups[group]["params"][order],
+                (owned.start, owned.end),
+            )
+        if master is not None:
+            return OptimizerShard(
+                master, functools.partial(inner.state.get, master, {}), flat_range
+            )
     return None

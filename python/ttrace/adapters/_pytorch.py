@@ -1,46 +1,92 @@
-"""What PyTorch's own parallelism declares: wrappers, DTensor placements and pipeline stages."""
+"""PyTorch's own parallelism: DDP, FSDP2, DTensor and pipelining, and torchao's FP8 tensors."""
 
-import contextlib
-import os
 import sys
-from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ttrace._errors import error
+from ttrace._introspect import is_instance, live_instances, stack_frames, version_fact
+from ttrace.adapters._base import Adapter, LocalTensor, TracedModel
+
+_STAGE = "torch.distributed.pipelining.stage"
 
 
-def is_a(value: object, module: str, name: str) -> bool:
-    """`isinstance` for a class whose module, if the job has not imported it, stays unimported."""
-    found = getattr(sys.modules[module], name, None) if module in sys.modules else None
-    return isinstance(found, type) and isinstance(value, found)
+class PyTorchAdapter(Adapter):
+    def check_supported(self, model: TracedModel, optimizer: Any) -> None:
+        if any(hasattr(module, "_fsdp_wrapped_module") for module in model.modules):
+            raise error(
+                "cannot trace FullyShardedDataParallel (FSDP1), which flattens its parameters",
+                advice="use torch.distributed.fsdp.fully_shard (FSDP2)",
+            )
+
+    def find_chunks(self, called: nn.Module) -> list[nn.Module]:
+        if self.pipeline_stage(called) is None:
+            return []
+        stages = live_instances(_STAGE, "_PipelineStageBase")
+        chunks = [stage.submod for stage in sorted(stages, key=lambda stage: stage.stage_index)]
+        return chunks if any(chunk is called for chunk in chunks) else []
+
+    def wrapped_module(self, module: nn.Module) -> nn.Module | None:
+        if isinstance(module, DistributedDataParallel):
+            return module._modules["module"]
+        inside = module._modules
+        return inside.get("_orig_mod", inside.get("_checkpoint_wrapped_module"))
+
+    def mesh_axes(self, model: TracedModel) -> dict[str, Any]:
+        ddp = next((w for w in model.wrappers if isinstance(w, DistributedDataParallel)), None)
+        return {} if ddp is None else {"ddp": ddp.process_group}
+
+    def pipeline_stage(self, chunk: nn.Module) -> int | None:
+        indices = [getattr(f.f_locals.get("self"), "stage_index", None) for f in _stage_frames()]
+        return next((index for index in reversed(indices) if index is not None), None)
+
+    def is_dry_run(self) -> bool:
+        return any(frame.f_code.co_name.endswith("_inference") for frame in _stage_frames())
+
+    def local_tensor(self, tensor: Any) -> LocalTensor:
+        if is_instance(tensor, "torch.distributed.tensor", "DTensor"):
+            return self.local_tensor(tensor._local_tensor)._replace(placement=_placement(tensor))
+        if is_instance(
+            tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
+        ):
+            return self.local_tensor(tensor.trigger_wait())
+        if is_instance(tensor, "torchao.float8.float8_training_tensor", "Float8TrainingTensor"):
+            scale = self.local_tensor(tensor._scale).values
+            return self.local_tensor(tensor._data)._replace(scale=scale)
+        if is_instance(tensor, "torchao.float8.fsdp_utils", "WeightWithDynamicFloat8CastTensor"):
+            return self.local_tensor(tensor._tensor)
+        return super().local_tensor(tensor)
+
+    def facts(self, model: TracedModel) -> dict[str, str]:
+        facts = super().facts(model) | version_fact("torch", "torch")
+        if "transformers" in sys.modules:
+            facts |= version_fact("transformers", "transformers")
+        if any(map(_reduces_in_16_bits, model.modules)):
+            facts["coarse_reduction"] = "1"
+        return facts
+
+    def role(self, kind: str, name: str) -> str | None:
+        return "data" if (kind, name) == ("axis", "ddp") else super().role(kind, name)
 
 
-def wrapped(module: nn.Module) -> nn.Module | None:
-    """The module inside a wrapper that is no part of the model."""
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        return module._modules["module"]
-    for key in ("_orig_mod", "_checkpoint_wrapped_module"):
-        if key in module._modules:
-            return module._modules[key]
-    return None
+def _stage_frames() -> list[FrameType]:
+    """A pipeline stage offers no hooks, so only the stack shows that it is the caller."""
+    frames = stack_frames() if _STAGE in sys.modules else ()
+    return [frame for module, frame in frames if module == _STAGE]
 
 
-def is_dtensor(value: object) -> bool:
-    """Whether the value is a DTensor."""
-    return is_a(value, "torch.distributed.tensor", "DTensor")
+def _reduces_in_16_bits(module: Any) -> bool:
+    if not is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+        return False
+    policy = module._get_fsdp_state()._mp_policy
+    return (policy.reduce_dtype or policy.param_dtype) in (torch.bfloat16, torch.float16)
 
 
-def replicated(tensor: Any) -> Any:
-    """A DTensor whole on every rank, which takes a collective; or a plain tensor as it is."""
-    if not is_dtensor(tensor):
-        return tensor
-    whole = sys.modules["torch.distributed.tensor"].Replicate()
-    return tensor.redistribute(placements=[whole] * tensor.device_mesh.ndim)
-
-
-def _layout(tensor: Any) -> str:
+def _placement(tensor: Any) -> str:
     mesh = tensor.device_mesh
     position = mesh.get_coordinate()
     names = mesh.mesh_dim_names or [f"mesh{axis}" for axis in range(mesh.ndim)]
@@ -62,102 +108,3 @@ def _layout(tensor: Any) -> str:
         else:
             plain.append(f"{at}=slice({placement.dim},{':'.join('1' * factor)})")
     return " ".join(plain + strided)
-
-
-def unwrap(tensor: Any) -> tuple[torch.Tensor, str, torch.Tensor | None]:
-    """The plain tensor inside a subclass, its layout, and its scale if it is FP8.
-
-    Called from autograd's threads too.
-    """
-    layout, scale = "", None
-    while type(tensor) not in (torch.Tensor, nn.Parameter):
-        if is_dtensor(tensor):
-            tensor, layout = tensor._local_tensor, _layout(tensor)
-        elif is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
-            tensor = tensor.trigger_wait()
-        elif is_a(tensor, "torchao.float8.float8_training_tensor", "Float8TrainingTensor"):
-            tensor, scale = tensor._data, unwrap(tensor._scale)[0]
-        elif is_a(tensor, "torchao.float8.fsdp_utils", "WeightWithDynamicFloat8CastTensor"):
-            tensor = tensor._tensor
-        else:
-            break
-    return tensor, layout, scale
-
-
-def user_line() -> str:
-    """The innermost line on this thread's stack that is not torch's or ours. A file inside the
-    working folder is given relative to it."""
-    frame = sys._getframe().f_back  # A GPU's backward pass may have no Python below it.
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
-        if not _only_forwards(frame):
-            file = frame.f_code.co_filename
-            with contextlib.suppress(OSError):  # The folder may be gone.
-                file = file.removeprefix(os.path.join(os.getcwd(), ""))
-            return f"{file}:{frame.f_lineno}"
-        frame = frame.f_back
-    return ""
-
-
-def _only_forwards(frame: FrameType) -> bool:
-    if frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "ttrace"):
-        return True
-    # The layers of Megatron and of Hugging Face have a `__call__` of their own.
-    return frame.f_code.co_name == "__call__" and isinstance(frame.f_locals.get("self"), nn.Module)
-
-
-def axes(wrappers: Iterable[nn.Module]) -> list[tuple[str, int, int]]:
-    """The data-parallel axis, if DDP names it."""
-    for wrapper in wrappers:
-        if isinstance(wrapper, nn.parallel.DistributedDataParallel):
-            return [("ddp", wrapper.process_group.rank(), wrapper.process_group.size())]
-    return []
-
-
-def facts(modules: Iterable[Any]) -> dict[str, str]:
-    """What the comparison must know of the configuration."""
-    for module in modules:
-        if is_a(module, "torch.distributed.fsdp", "FSDPModule"):
-            policy = module._get_fsdp_state()._mp_policy
-            if (policy.reduce_dtype or policy.param_dtype) in (torch.bfloat16, torch.float16):
-                return {"coarse_reduction": "1"}
-    return {}
-
-
-def pipeline_stage() -> tuple[int | None, bool]:
-    """The stage of `torch.distributed.pipelining` that is calling, and whether it is only
-    rehearsing to learn the shapes. Stages offer no hook for either."""
-    stage, rehearsing = None, False
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and "torch.distributed.pipelining.stage" in sys.modules:
-        if frame.f_globals.get("__name__") == "torch.distributed.pipelining.stage":
-            stage = getattr(frame.f_locals.get("self"), "stage_index", stage)
-            rehearsing = rehearsing or frame.f_code.co_name.endswith("_inference")
-        frame = frame.f_back
-    return stage, rehearsing
-
-
-def is_compiled(module: nn.Module) -> bool:
-    """Whether `torch.compile` has taken over the module or its `forward`."""
-    return (
-        "_orig_mod" in module._modules
-        or getattr(module, "_compiled_call_impl", None) is not None
-        or hasattr(module.forward, "_torchdynamo_orig_callable")
-    )
-
-
-def is_capturing_graph() -> bool:
-    """Whether this thread's stream is being recorded into a CUDA graph."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps `torch.compile` out of a hook, when a whole step function is compiled."""
-    compiler: Any = torch.compiler
-    return compiler.disable(hook) if "torch._dynamo" in sys.modules else hook
-
-
-def autocast_dtype(device: str) -> str | None:
-    """The format to which autocast rounds the operands of matrix products just now, if it is on."""
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return str(torch.get_autocast_dtype(device)).removeprefix("torch.")
-    return None

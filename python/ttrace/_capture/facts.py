@@ -1,0 +1,44 @@
+"""The facts in the header of a step's file. docs/format.md lists them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ttrace._capture.model import Model
+from ttrace._capture.selection import Selection
+from ttrace._introspect import version_fact
+
+
+def model_facts(run: Any, model: Model, selection: Selection) -> dict[str, str]:
+    """What is known without running the model."""
+    stages = enumerate(map(model.adapter.pipeline_stage, model.chunks))
+    return {
+        "command": run.command,
+        "steps": f"{run.steps.begin}:{run.steps.end}",
+        **version_fact("ttrace", "ttrace-torch"),
+        **selection.facts([s.name for s in model.submodules] + [p.name for p in model.parameters]),
+        **{f"alias:{name}": first for name, first in model.aliases.items()},
+        **{f"stage:{chunk}": str(stage) for chunk, stage in stages if stage is not None},
+        **model.adapter.facts(model.traced),
+    }
+
+
+def role_facts(model: Model, taps: Iterable[str], **seen: Iterable[str]) -> dict[str, str]:
+    """What the model's names mean, and the names of each further kind that the step has `seen`."""
+    names = seen | {
+        "module": {
+            *taps,
+            *(s.name for s in model.submodules),
+            *(p.owner for p in model.parameters),
+        },
+        "type": {type(module).__name__ for module in model.traced.modules},
+        "weight": {parameter.path for parameter in model.parameters},
+        "buffer": {buffer.path for buffer in model.buffers},
+    }
+    facts, role_of = {"roles": "1"}, model.adapter.role
+    for kind in names:
+        for name in names[kind]:
+            role = role_of(kind, name)
+            # A module's role covers all that is inside it.
+            if role and (kind != "module" or role != role_of(kind, name.rpartition(".")[0])):
+                facts[f"role:{kind}:{name}"] = role
+    return facts

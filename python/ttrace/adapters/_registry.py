@@ -1,0 +1,42 @@
+"""Finds the installed adapters, and combines those that apply."""
+
+import functools
+from importlib import metadata
+from typing import Any
+
+from ttrace._errors import error
+from ttrace.adapters._base import Adapter
+from ttrace.adapters._megatron import MegatronAdapter
+from ttrace.adapters._pytorch import PyTorchAdapter
+
+
+def current_adapter() -> Adapter:
+    """Answers for all the frameworks that this process uses."""
+    return _combined(*(kind for kind in _installed() if kind.applies()))
+
+
+@functools.cache
+def _combined(*kinds: type) -> Adapter:
+    return type("CombinedAdapter", kinds, {})()
+
+
+@functools.cache
+def _installed() -> list[Any]:
+    """In the order in which they are asked. A subclass must come before its base."""
+    entries = sorted(metadata.entry_points(group="ttrace.adapters"), key=lambda entry: entry.name)
+    kinds = dict.fromkeys([*map(_load, entries), MegatronAdapter, PyTorchAdapter])
+    return sorted(kinds, key=lambda kind: -len(kind.__mro__))
+
+
+def _load(entry: metadata.EntryPoint) -> type[Adapter]:
+    try:
+        kind = entry.load()
+        if not (isinstance(kind, type) and issubclass(kind, Adapter)):
+            raise TypeError("it is not a subclass of ttrace.adapters.Adapter")
+    except Exception as failure:
+        raise error(
+            f"cannot load the ttrace adapter '{entry.name} = {entry.value}'",
+            f"{type(failure).__name__}: {failure}",
+            advice=f"repair or uninstall {entry.dist.name if entry.dist else 'its package'}",
+        ) from failure
+    return kind
