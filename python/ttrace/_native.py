@@ -15,9 +15,7 @@ def _load() -> Any:
     try:
         # With torch and the core loaded first, a cached build needs no search path of its own.
         ctypes.CDLL(str(_build.installed("lib/libttrace.so")))
-        spec = importlib.util.spec_from_file_location(f"{__name__}._capture", path)
-        if spec is None or spec.loader is None:
-            raise ImportError("it is no extension module")
+        spec: Any = importlib.util.spec_from_file_location(f"{__name__}._capture", path)
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
     except (ImportError, OSError) as failure:

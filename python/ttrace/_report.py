@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 Verdict = Literal["match", "diverged", "incomparable"]
 Phase = Literal["setup", "forward", "backward", "gradients", "optimizer"]
-
-_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,37 +138,29 @@ class Report:
         return self._json
 
 
-def _make(kind: type[_T], keys: dict[str, Any], **nested: Any) -> _T:
-    """Takes the keys that `kind` has fields for."""
-    given = keys | nested
-    values = (given[name] for name in kind.__annotations__)
-    return kind(*(tuple(value) if isinstance(value, list) else value for value in values))
+# The class of the JSON objects under each key.
+_CLASSES = {
+    "findings": Finding,
+    "waived": Finding,
+    "op": Operation,
+    "problem": Problem,
+    "strength": Strength,
+    "noisy": NoisyTensor,
+    "coverage": Coverage,
+    "skipped": Skip,
+    "tensors": Comparison,
+    "measured": Statistics,
+    "thresholds": Statistics,
+}
 
 
-def _finding(keys: dict[str, Any]) -> Finding:
-    return _make(Finding, keys, op=keys["op"] and _make(Operation, keys["op"]))
-
-
-def _comparison(keys: dict[str, Any]) -> Comparison:
-    nested = {name: _make(Statistics, keys[name]) for name in ("measured", "thresholds")}
-    return _make(Comparison, keys, **nested)
+def _convert(value: Any, kind: Any) -> Any:
+    if isinstance(value, dict):
+        return kind(*(_convert(value[key], _CLASSES.get(key)) for key in kind.__annotations__))
+    return tuple(_convert(item, kind) for item in value) if isinstance(value, list) else value
 
 
 def parse_report(rendered: tuple[bytes, bytes]) -> Report:
     """Takes one report as JSON and as text."""
-    as_json, as_text = rendered[0].decode(), rendered[1].decode(errors="replace")
-    keys = json.loads(as_json)
-    strength, coverage = keys["strength"], keys["coverage"]
-    noisy = [_make(NoisyTensor, tensor) for tensor in strength["noisy"]]
-    return _make(
-        Report,
-        keys,
-        findings=[_finding(finding) for finding in keys["findings"]],
-        waived=[_finding(finding) for finding in keys["waived"]],
-        problem=keys["problem"] and _make(Problem, keys["problem"]),
-        strength=_make(Strength, strength, noisy=noisy),
-        coverage=_make(Coverage, coverage, skipped=[_make(Skip, s) for s in coverage["skipped"]]),
-        tensors=[_comparison(tensor) for tensor in keys["tensors"]],
-        _json=as_json,
-        _text=as_text.rstrip("\n"),
-    )
+    as_json, as_text = rendered[0].decode(), rendered[1].decode(errors="replace").rstrip("\n")
+    return _convert(json.loads(as_json) | {"_json": as_json, "_text": as_text}, Report)

@@ -1,4 +1,4 @@
-"""Leads CMake to the C++ package."""
+"""Tells CMake where the C++ package is."""
 
 
 def cmake_prefix_path() -> str:

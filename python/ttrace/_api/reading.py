@@ -1,4 +1,4 @@
-"""Hands out a trace's tensors in one piece."""
+"""Reads a trace's tensors, reassembled from their shards."""
 
 from __future__ import annotations
 

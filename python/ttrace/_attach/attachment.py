@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -46,7 +46,6 @@ class Attachment:
         self._between_steps = contextlib.ExitStack()
         self._step: contextlib.ExitStack | None = None
         self._steps = 0
-        self._pid = 0
         self._depth = 0  # Optimizers step inside one another.
         self._unstepped: set[int] = set()
         self._stepped: set[int] = set()
@@ -75,7 +74,7 @@ class Attachment:
         watched: set[Any] = set()
 
         @functools.wraps(initialize)
-        def watched_initialize(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        def watched_init(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             initialize(optimizer, *args, **kwargs)
             # Checked before `step` is patched: a scheduler would keep the patch after `detach`.
             if not watched and explicit_calls.in_loaded_code():
@@ -87,15 +86,12 @@ class Attachment:
                 watch(type(optimizer), lambda optimizer, *args, **kwargs: optimizer)
 
         # On the class, so that the wrappers of a scheduler or of Accelerate lie outside ours.
-        def watch(kind: Any, optimizer_of: Hook) -> None:
-            self._watching.enter_context(
-                mock.patch.object(kind, "step", self._around(kind.step, optimizer_of))
-            )
+        def watch(kind: Any, optimizer_of: Callable[..., Any]) -> None:
+            step = self._around(kind.step, optimizer_of)
+            self._watching.enter_context(patch.object(kind, "step", step))
             watched.add(kind.step)
 
-        self._watching.enter_context(
-            mock.patch.object(torch.optim.Optimizer, "__init__", watched_initialize)
-        )
+        self._watching.enter_context(patch.object(torch.optim.Optimizer, "__init__", watched_init))
 
     def _await_forward(self) -> None:
         call = nn.Module.__call__
@@ -114,9 +110,9 @@ class Attachment:
             finally:
                 evaluating.remove(thread)
 
-        self._between_steps.enter_context(mock.patch.object(nn.Module, "__call__", watched_call))
+        self._between_steps.enter_context(patch.object(nn.Module, "__call__", watched_call))
 
-    def _around(self, step: Hook, optimizer_of: Hook) -> Hook:
+    def _around(self, step: Hook, optimizer_of: Callable[..., Any]) -> Hook:
         @functools.wraps(step)
         def watched_step(*args: Any, **kwargs: Any) -> Any:
             if any(map(callable, (*args[1:], *kwargs.values()))):
@@ -141,7 +137,9 @@ class Attachment:
                 return
             if explicit_calls.in_loaded_code():
                 return self._on_explicit_call()
-            self._announce(self._training)
+            root, optimizer = Model(self._training.chunks).chunks[0], self._training.optimizer
+            notice(f"attached to {type(root).__name__} and {type(optimizer).__name__}")
+            atexit.register(self._drop_unfinished_step, os.getpid())
         elif called is not None and id(called) not in self._training.module_ids:
             return
 
@@ -159,13 +157,7 @@ class Attachment:
         step.enter_context(block(chunks, optimizer, self._folder, None, everything, stops=True))
         if self._training.from_adapter:
             watched = self._around(optimizer.step, lambda *args, **kwargs: optimizer)
-            step.enter_context(mock.patch.object(optimizer, "step", watched))
-
-    def _announce(self, training: discovery.Training) -> None:
-        root = Model(training.chunks).chunks[0]
-        notice(f"attached to {type(root).__name__} and {type(training.optimizer).__name__}")
-        self._pid = os.getpid()
-        atexit.register(self._drop_unfinished_step)
+            step.enter_context(patch.object(optimizer, "step", watched))
 
     def _after_step(self, optimizer: Any) -> None:
         if self._step is None or self._training is None:
@@ -191,10 +183,9 @@ class Attachment:
             step.close()
             self._await_forward()
 
-    def _drop_unfinished_step(self) -> None:
+    def _drop_unfinished_step(self, pid: int) -> None:
         """A call after the last step, such as an evaluation without `no_grad`, began no step."""
         from ttrace._session.on_error import NotAStep
 
-        if self._step is None or os.getpid() != self._pid:
-            return
-        self._step.__exit__(NotAStep, NotAStep(), None)
+        if self._step is not None and os.getpid() == pid:
+            self._step.__exit__(NotAStep, NotAStep(), None)

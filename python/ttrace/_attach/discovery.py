@@ -29,7 +29,7 @@ def held_by(optimizers: Iterable[Any]) -> dict[int, None]:
 
 
 def find_training(called: nn.Module | None, optimizers: list[Any]) -> Training | None:
-    """None unless `called` is trained. Without it, this goes by the optimizers alone."""
+    """None unless an optimizer trains `called`. Without `called`, only the optimizers are used."""
     adapter = current_adapter()
     if called is not None and (optimizer := adapter.find_optimizer(called)) is not None:
         return Training(adapter.find_chunks(called) or [called], optimizer, from_adapter=True)
@@ -68,7 +68,7 @@ def _outermost_modules(
             chosen[min(places[key] for key in share & left)] = top
             left -= share
     tops = [chosen[place] for place in sorted(chosen)]
-    if chosen and left:  # Parameters in no module, such as a temperature, get one.
+    if chosen and left:  # Parameters in no module, such as a temperature, get a new one.
         tops.append(nn.Module())
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
         loose = (p for group in groups for p in group["params"] if id(p) in left)

@@ -99,7 +99,7 @@ def _compile(sources: list[Path], torch_root: Path, tag: str, target: Path) -> N
 
 
 def main() -> None:
-    """Builds ahead of a job. That may use another Python, so no torch here is no failure."""
+    """Builds ahead of a job. The job may use another Python, so a missing torch is not an error."""
     try:
         if torch_install.root() is not None:
             library()

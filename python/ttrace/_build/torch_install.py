@@ -25,7 +25,7 @@ def version(torch_root: Path) -> str:
 
 
 def too_old(torch_root: Path) -> bool:
-    """Whether the capture code is known not to fit. An unreadable version gets its chance."""
+    """Whether the capture code is known not to fit. An unreadable version is accepted."""
     release = re.match(r"(\d+)\.(\d+)", version(torch_root))
     return release is not None and (int(release[1]), int(release[2])) < OLDEST
 

@@ -22,14 +22,16 @@ def model_facts(run: Any, model: Model, selection: Selection) -> dict[str, str]:
     }
 
 
-def role_facts(model: Model, taps: Iterable[str], **seen: Iterable[str]) -> dict[str, str]:
-    """What the model's names mean, and the names of each further kind that the step has `seen`."""
-    names = seen | {
-        "module": {
-            *taps,
-            *(s.name for s in model.submodules),
-            *(p.owner for p in model.parameters),
-        },
+def role_facts(
+    model: Model, axes: Iterable[str], taps: set[str], inputs: set[str], state_keys: set[str]
+) -> dict[str, str]:
+    """What the names in the step's file mean."""
+    modules = taps | {s.name for s in model.submodules} | {p.owner for p in model.parameters}
+    names = {
+        "axis": axes,
+        "input": inputs,
+        "state": state_keys,
+        "module": modules,
         "type": {type(module).__name__ for module in model.traced.modules},
         "weight": {parameter.path for parameter in model.parameters},
         "buffer": {buffer.path for buffer in model.buffers},

@@ -5,7 +5,7 @@ import functools
 import inspect
 import threading
 from typing import Any
-from unittest import mock
+from unittest.mock import patch
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -76,7 +76,7 @@ class ModuleHooks:
 
     def attach(self, guard: Guard, undo: contextlib.ExitStack) -> None:
         """Hooks every module, outside its other hooks: a call is seen as its caller sees it."""
-        undo.enter_context(mock.patch.object(tap, "receiver", uncompiled(self._tap)))
+        undo.enter_context(patch.object(tap, "receiver", uncompiled(self._tap)))
         held: dict[int, list[Weight]] = {}
         for _, weight in self._unrecorded.values():
             for module, _ in weight.holders:
@@ -117,9 +117,8 @@ class ModuleHooks:
     def _record_weight(self, weight: Weight, tensor: torch.Tensor) -> None:
         role, _ = self._unrecorded.pop(id(weight), (None, None))
         if role is not None and tensor is not None:
-            self._tracer.add(
-                capture.Record(weight.owner, role, weight.path, weight.placement), tensor
-            )
+            record = capture.Record(weight.owner, role, weight.path, weight.placement)
+            self._tracer.add(record, tensor)
 
     def _record_weights(self, weights: list[Weight], module: torch.nn.Module, _args: Any) -> None:
         frames = self._frames.get(threading.get_ident())
@@ -130,15 +129,13 @@ class ModuleHooks:
                 if holder is module and id(weight) in self._unrecorded:
                     self._record_weight(weight, getattr(module, key))
 
-    def _enter(
-        self, chunk: int, info: Any, fused_norm: bool, module: Any, args: Any, kwargs: Any
-    ) -> None:
+    def _enter(self, chunk: int, info: Any, fused_norm: bool, *call: Any) -> None:
         frames = self._frames.setdefault(threading.get_ident(), [])
         ignored, outermost = self._is_ignored(frames), not frames
         frames.append(None)
         if ignored:
             return
-        inputs = list(tree.tensors(_arguments(module, args, kwargs)))
+        inputs = list(tree.tensors(_arguments(*call)))
         if inputs and fused_norm:
             inputs[0] = ("~before_norm", inputs[0][1])
         device = inputs[0][1].device.type if inputs else None

@@ -6,10 +6,11 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
+from unittest.mock import patch
 
 import torch
 from torch.nn.utils import clip_grad
+from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
 
 from ttrace._capture.hook import Guard, Hook
@@ -32,9 +33,8 @@ class _Stepped:
     def record(self, role: str, suffix: str = "") -> Any:
         weight, flat = self.weight, self.shard.flat_range
         shape = list(weight.tensor.shape) if flat else []
-        return capture.Record(
-            weight.owner, role, weight.path + suffix, weight.placement, shape, flat
-        )
+        path = weight.path + suffix
+        return capture.Record(weight.owner, role, path, weight.placement, shape, flat)
 
 
 def _dense_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
@@ -71,8 +71,8 @@ class OptimizerHooks:
         """Watches every torch optimizer, and the given one whatever its kind."""
         undo.enter_context(optimizers.register_optimizer_step_pre_hook(guard(self._before)))
         undo.enter_context(optimizers.register_optimizer_step_post_hook(guard(self._after)))
-        if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-            undo.enter_context(mock.patch.object(optimizer, "step", self._around(optimizer, guard)))
+        if optimizer is not None and not isinstance(optimizer, Optimizer):
+            undo.enter_context(patch.object(optimizer, "step", self._around(optimizer, guard)))
         else:
             # The script may update parameters by hand, as from a flat shard or by a broadcast. So
             # all are copied now, except those of an optimizer that stepped in an earlier block.
@@ -89,23 +89,19 @@ class OptimizerHooks:
     def _watch_clipping(self, record: Hook, undo: contextlib.ExitStack) -> None:
         clip = clip_grad._clip_grads_with_norm_
 
-        def watched(
-            parameters: Any, max_norm: float, total_norm: Any, *more: Any, **named: Any
-        ) -> None:
+        def watched(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kw: Any) -> None:
             norm = local = total_norm
             if is_instance(norm, "torch.distributed.tensor", "DTensor"):
                 # The clip would do this itself, so tracing adds no collective.
-                whole = [
-                    sys.modules["torch.distributed.tensor"].Replicate()
-                ] * norm.device_mesh.ndim
-                norm = norm.redistribute(placements=whole)
+                replicate = sys.modules["torch.distributed.tensor"].Replicate()
+                norm = norm.redistribute(placements=[replicate] * norm.device_mesh.ndim)
                 local = norm.to_local()
             record(local)
-            clip(parameters, max_norm, norm, *more, **named)
+            clip(parameters, max_norm, norm, *args, **kw)
 
         # clip_grad_norm_ looks the first name up when it runs, however the script imported it.
-        undo.enter_context(mock.patch.object(clip_grad, "_clip_grads_with_norm_", watched))
-        undo.enter_context(mock.patch.object(torch.nn.utils, "clip_grads_with_norm_", watched))
+        undo.enter_context(patch.object(clip_grad, "_clip_grads_with_norm_", watched))
+        undo.enter_context(patch.object(torch.nn.utils, "clip_grads_with_norm_", watched))
 
     def _watch_scaling(self, record: Hook, undo: contextlib.ExitStack) -> None:
         scale = torch.amp.GradScaler.scale
@@ -114,14 +110,13 @@ class OptimizerHooks:
             record(scaler)
             return scale(scaler, outputs)
 
-        undo.enter_context(mock.patch.object(torch.amp.GradScaler, "scale", watched))
+        undo.enter_context(patch.object(torch.amp.GradScaler, "scale", watched))
 
     def record_unstepped(self) -> None:
         """Records the parameters that no optimizer has taken, as the block leaves them."""
         for key, weight in self._unstepped.items():
-            stepped = _Stepped(
-                weight, OptimizerShard(weight.tensor, dict), self._snapshots.get(key)
-            )
+            stateless = OptimizerShard(weight.tensor, state=dict)
+            stepped = _Stepped(weight, stateless, self._snapshots.get(key))
             self._record_gradient(stepped)
             if stepped.before is not None and self._tracer.changed(stepped.before, weight.tensor):
                 self._record_step(stepped)
@@ -140,9 +135,7 @@ class OptimizerHooks:
 
     def _owned_by(self, optimizer: Any) -> Iterator[_Stepped]:
         """Takes the optimizer's parameters out of `_unstepped`."""
-        if isinstance(optimizer, torch.optim.Optimizer) and (
-            outside := _held_by(optimizer) - self._inside
-        ):
+        if isinstance(optimizer, Optimizer) and (outside := _held_by(optimizer) - self._inside):
             self._outside |= outside
             self.facts["outside_parameters"] = str(len(self._outside))
         weights = {weight.tensor: weight for weight in self._unstepped.values()}
@@ -159,7 +152,7 @@ class OptimizerHooks:
         if not self._stepped:
             return
         self._on_step()
-        if isinstance(optimizer, torch.optim.Optimizer):
+        if isinstance(optimizer, Optimizer):
             _have_stepped[id(optimizer)] = optimizer
         if (scale := self._adapter.loss_scale(optimizer)) is not None:
             self.facts["loss_scale"] = repr(float(scale))

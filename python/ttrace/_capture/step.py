@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ttrace._capture.facts import model_facts, role_facts
+from ttrace._capture.hook import Hook
 from ttrace._capture.model import Model, Weight
 from ttrace._capture.module_hooks import ModuleHooks
 from ttrace._capture.optimizer_hooks import OptimizerHooks
@@ -69,11 +70,12 @@ class StepCapture:
             self.failure = error(summary, _describe(cause), advice="see the error above it")
             self.failure.__cause__ = cause
 
-    def _guard(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+    def _guard(self, hook: Hook) -> Hook:
         """Wraps a hook, so that its exceptions become `failure` and do not end the job's step."""
 
         def guarded_hook(*arguments: Any) -> Any:
             try:
+                # A copy to the host would break the graph's capture.
                 if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                     raise error(
                         "cannot trace a step that captures a CUDA graph, because its replay skips "
@@ -87,11 +89,7 @@ class StepCapture:
         return guarded_hook
 
     def begin(
-        self,
-        model: Any,
-        optimizer: Any,
-        selection: Selection,
-        tracer: Callable[[list[Weight]], Any],
+        self, model: Any, optimizer: Any, selection: Selection, tracer: Callable[..., Any]
     ) -> None:
         """Hooks the model. `tracer` makes the tracer for the weights that are to be captured."""
         with self.catching():
@@ -109,7 +107,7 @@ class StepCapture:
                 with self.catching():
                     self._tracer = tracer(weights)
             if self.failure is not None:
-                # Hooks that keep nothing, so that this rank runs the code that the others run.
+                # Still attach hooks, which store nothing, so that all ranks run the same code.
                 weights, selection = [], Selection((), "*", "layers")
                 self._tracer = new_tracer(None, capture.Run(), -1)
             self._attach(walked, optimizer, selection, weights)
@@ -143,9 +141,7 @@ class StepCapture:
             optimizers.record_unstepped()
             mesh = model.adapter.mesh_axes(model.traced)
             facts = model_facts(self._run, model, selection) | modules.facts | optimizers.facts
-            facts |= role_facts(
-                model, modules.taps, axis=mesh, input=modules.inputs, state=optimizers.state_keys
-            )
+            facts |= role_facts(model, mesh, modules.taps, modules.inputs, optimizers.state_keys)
             axes = [(name, group.rank(), group.size()) for name, group in mesh.items()]
             return tracer.commit(self._run, self._step, *world(), axes, facts)
 

@@ -27,7 +27,7 @@ _OK, _FAILED, _TIMEOUT = "ok", "failed", "timeout"
 _key_prefixes: collections.Counter[str] = collections.Counter()
 
 
-class RendezvousTimeoutError(TraceError):
+class RendezvousTimeout(TraceError):
     """Some ranks did not arrive in time. They may only be slow."""
 
 
@@ -125,11 +125,8 @@ class Rendezvous:
         proposal = f"{kind} {problem}".encode(errors="replace").decode()
         outcome = store.compare_set(self._key("outcome"), "", proposal).decode()
         kind, _, text = outcome.partition(" ")
-        return (
-            None
-            if kind == _OK
-            else (RendezvousTimeoutError if kind == _TIMEOUT else TraceError)(text)
-        )
+        exception = RendezvousTimeout if kind == _TIMEOUT else TraceError
+        return None if kind == _OK else exception(text)
 
     def _poll(self, store: Any, ready: Callable[[], bool]) -> TraceError | None:
         rank, ranks = world()
@@ -138,17 +135,15 @@ class Rendezvous:
             waited = time.monotonic() - start
             if not arrived and ready():
                 arrived = True
-                store.set(f"place{rank}", self._key("arrived"))
+                store.set(f"position{rank}", self._key("arrived"))
                 if store.add(self._key("arrived"), 1) == ranks:
                     break
             elif waited > self.timeout:
                 self._time_out(store)
             elif int(waited) > checked:
-                if checked < _WARN_SECONDS <= waited and store.add(self._key("told"), 1) == 1:
-                    text = f"step {self.step} has ended on rank {rank}, which waits for"
-                    print(
-                        f"ttrace: {text} {self._missing_ranks(store)}", file=sys.stderr, flush=True
-                    )
+                if checked < _WARN_SECONDS <= waited and store.add(self._key("warned"), 1) == 1:
+                    text = f"ttrace: step {self.step} has ended on rank {rank}, which waits for"
+                    print(f"{text} {self._missing_ranks(store)}", file=sys.stderr, flush=True)
                 checked = int(waited)
                 self._check_alive(store, {(rank - 1) % ranks, (rank + 1) % ranks})
             else:
@@ -163,10 +158,10 @@ class Rendezvous:
             return store.check([key]) and store.get(key).decode() == self._key("arrived")
 
         ranks = range(world()[1])
-        return capture.describe_ranks([rank for rank in ranks if not is_here(f"place{rank}")])
+        return capture.describe_ranks([rank for rank in ranks if not is_here(f"position{rank}")])
 
     def _time_out(self, store: Any) -> None:
-        if store.add(self._key("given up"), 1) > 1:  # One rank is enough to list the missing.
+        if store.add(self._key("timed out"), 1) > 1:  # One rank is enough to list the missing.
             store.wait([self._key("outcome")])
             return
         late = error(

@@ -16,12 +16,7 @@ from ttrace._native import capture
 from ttrace._session import disk_space, dropout
 from ttrace._session.checkpoint_guard import end_process, guard_checkpoints
 from ttrace._session.incomplete_marker import IncompleteMarker
-from ttrace._session.on_error import (
-    NotAStep,
-    mark_and_continue,
-    raise_on_all_ranks,
-    unfinished_file,
-)
+from ttrace._session.on_error import NotAStep, mark_and_continue, raise_on_all_ranks
 from ttrace._session.policy import DEFAULT_POLICY, Policy
 from ttrace._session.session import Session, session_for
 
@@ -43,7 +38,7 @@ def block(
     session = session_for(folder, steps, model)
     if session.inside:
         raise error("ttrace.trace blocks cannot be nested", advice="put one around each step")
-    run, rank = session.run, world()[0]
+    run = session.run
     stops = stops or run.stops or run.altered
     if stops:  # Such a run exists only for its trace, so it must not go on without one.
         policy = dataclasses.replace(policy, continues=False)
@@ -53,7 +48,7 @@ def block(
         with next_step(session, model, optimizer, selection, policy):
             yield
     except NotAStep:
-        unfinished_file(session, session.blocks - 1, rank).unlink(missing_ok=True)
+        session.unfinished_file(session.blocks - 1).unlink(missing_ok=True)
         return
     except BaseException:
         if run.altered:
@@ -88,14 +83,12 @@ def next_step(
             traced = run.steps.contains(step) or run.jittered
             if traced or step == 0:  # An unusable folder is reported in the first block.
                 on_error = mark_and_continue if policy.continues else raise_on_all_ranks
-                step_capture = stack.enter_context(StepCapture(run, step))
-                with step_capture.catching():
+                hooks = stack.enter_context(StepCapture(run, step))
+                with hooks.catching():
                     _prepare(session, policy)
                 if traced:
-                    step_capture.begin(
-                        model, optimizer, selection, lambda w: _tracer(session, step, w)
-                    )
-                stack.enter_context(on_error(session, step, step_capture, policy))
+                    hooks.begin(model, optimizer, selection, lambda w: _tracer(session, step, w))
+                stack.enter_context(on_error(session, step, hooks, policy))
             yield
     finally:
         session.inside = False

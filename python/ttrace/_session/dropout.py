@@ -3,7 +3,7 @@
 import contextlib
 import re
 from typing import Any
-from unittest import mock
+from unittest.mock import patch
 
 import torch
 from torch.nn import functional
@@ -22,7 +22,7 @@ def turn_off(model: Model, undo: contextlib.ExitStack) -> None:
             for name, value in list(getattr(owner, "__dict__", {}).items()):
                 is_rate = _RATE.search(name) or (is_dropout and name == "p")
                 if is_rate and isinstance(value, float) and value > 0:
-                    undo.enter_context(mock.patch.object(owner, name, 0.0))
+                    undo.enter_context(patch.object(owner, name, 0.0))
 
     attention: Any = functional.scaled_dot_product_attention
 
@@ -30,7 +30,5 @@ def turn_off(model: Model, undo: contextlib.ExitStack) -> None:
         kwargs.pop("dropout_p", None)
         return attention(*(0.0 if i == 4 else arg for i, arg in enumerate(args)), **kwargs)
 
-    undo.enter_context(
-        mock.patch.object(functional, "scaled_dot_product_attention", without_dropout)
-    )
-    undo.enter_context(mock.patch.object(functional, "dropout", lambda input, *_, **__: input))
+    undo.enter_context(patch.object(functional, "scaled_dot_product_attention", without_dropout))
+    undo.enter_context(patch.object(functional, "dropout", lambda input, *_, **__: input))

@@ -8,7 +8,7 @@ from pathlib import Path
 from ttrace._capture.model import Weight
 from ttrace._errors import error
 
-_SHARE = 0.8  # The rest is for the job, and for the comparison itself.
+_USABLE_FRACTION = 0.8  # The rest is for the job, and for the comparison itself.
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 # For each version of cgroups: the mount, the limit, the use, and the part of it that is file cache.
 _CGROUPS = {
@@ -49,7 +49,7 @@ def memory_budget(step: int, weights: list[Weight]) -> int:
     counts = (os.environ.get(name, "") for name in _LOCAL_RANKS)
     ranks = max(next((int(count) for count in counts if count.isdigit()), 1), 1)
     free = free_bytes()
-    room = int(_SHARE * free / ranks)
+    room = int(_USABLE_FRACTION * free / ranks)
     # A value, and if it is trained at least a gradient. An optimizer's part may be sharded.
     needed = sum(w.local.values.nbytes * (2 if w.tensor.requires_grad else 1) for w in weights)
     if needed > room:

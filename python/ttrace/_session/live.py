@@ -16,8 +16,8 @@ from ttrace import _core
 from ttrace._capture.model import Weight, chunks_of
 from ttrace._capture.selection import Selection
 from ttrace._capture.step import StepCapture, aborted_step_error, new_tracer
-from ttrace._distributed import rendezvous
 from ttrace._distributed.communicator import Communicator
+from ttrace._distributed.rendezvous import Rendezvous, new_key_prefix, set_if_absent
 from ttrace._distributed.world import world
 from ttrace._errors import TraceError, error
 from ttrace._native import capture
@@ -43,7 +43,7 @@ class LiveSession:
         self.done = False
         self.report = _incomparable(error("no block has ended yet", advice="look after one has"))
         self._options = options
-        self._key_prefix = rendezvous.new_key_prefix("live")
+        self._key_prefix = new_key_prefix("live")
         self._blocks = 0
         self._inside = False
         self._native: _core.LiveRun | None = None
@@ -88,35 +88,33 @@ class LiveSession:
     ) -> Iterator[None]:
         """A failure on one rank ends the check on all. The first block has a rendezvous even if it
         is not checked, because a rank that cannot open the reference does not know the steps."""
-        captured = rendezvous.Rendezvous(f"{self._key_prefix}/captured", step, policy.timeout)
-        with StepCapture(self._run, step) as step_capture:
+        captured = Rendezvous(f"{self._key_prefix}/captured", step, policy.timeout)
+        with StepCapture(self._run, step) as hooks:
             if step == 0:
-                with step_capture.catching():
+                with hooks.catching():
                     self._open()
             if self._run.steps.contains(step):
-                step_capture.begin(model, optimizer, selection, lambda w: self._tracer(step, w))
-            if step_capture.failure is not None and world()[1] == 1:
-                self._fail(step_capture.failure, policy)
+                hooks.begin(model, optimizer, selection, lambda w: self._tracer(step, w))
+            if hooks.failure is not None and world()[1] == 1:
+                self._fail(hooks.failure, policy)
             try:
                 yield
             except BaseException as exception:
-                if not step_capture.forked:
+                if not hooks.forked:
                     self._abort(captured.report_failure(aborted_step_error(exception, step)))
                 raise
-            if step_capture.forked or self.done:
+            if hooks.forked or self.done:
                 return
             if step == 0:
-                with step_capture.catching():
+                with hooks.catching():
                     self._require_equal_options()
-            held = step_capture.commit() if self._run.steps.contains(step) else None
+            held = hooks.commit() if self._run.steps.contains(step) else None
 
-        communicator = Communicator(chunks_of(model), policy.timeout)
-        if step_capture.failure is not None:
-            failure: TraceError | None = captured.report_failure(step_capture.failure)
-        else:
-            failure = captured.wait(communicator.synchronize())
+        group = Communicator(chunks_of(model), policy.timeout)
+        own = hooks.failure
+        failure = captured.report_failure(own) if own else captured.wait(group.synchronize())
         if failure is None and held is not None:
-            failure = self._compare(step, held, communicator, policy)
+            failure = self._compare(step, held, group, policy)
         if failure is not None:
             del held  # The error's traceback would keep it.
             self._fail(failure, policy)
@@ -137,10 +135,7 @@ class LiveSession:
         for path in (options.rules, options.reference / "calibration.json"):
             if path is not None and path.is_file():
                 digest.update(path.read_bytes())
-        if (
-            rendezvous.set_if_absent(f"{self._key_prefix}/digest", digest.hexdigest())
-            != digest.hexdigest()
-        ):
+        if set_if_absent(f"{self._key_prefix}/options", digest.hexdigest()) != digest.hexdigest():
             raise error(
                 "the ranks differ in their steps, rules, false-alarm rate or calibration",
                 advice="pass the same arguments on all ranks, and files that all nodes share",
@@ -150,15 +145,15 @@ class LiveSession:
         return new_tracer(None, self._run, step, host_memory.memory_budget(step, weights))
 
     def _compare(
-        self, step: int, held: object, communicator: Communicator, policy: Policy
+        self, step: int, held: object, group: Communicator, policy: Policy
     ) -> TraceError | None:
         """No rank takes its report, or leaves the group, before all have one."""
         native = self._native
         assert native is not None
-        compared = rendezvous.Rendezvous(f"{self._key_prefix}/compared", step, policy.timeout)
-        with contextlib.closing(communicator):
+        compared = Rendezvous(f"{self._key_prefix}/compared", step, policy.timeout)
+        with contextlib.closing(group):
             try:
-                report = parse_report(native.add(held, communicator.connect()))
+                report = parse_report(native.add(held, group.connect()))
                 self._require_equal_reports(step, report)
             except TraceError as problem:
                 return compared.report_failure(TraceError(str(problem)))
@@ -166,7 +161,7 @@ class LiveSession:
                 return compared.report_failure(aborted_step_error(cause, step))
             if (failure := compared.wait()) is not None:
                 return failure
-            communicator.succeeded = native.undecided() or report.verdict != "incomparable"
+            group.succeeded = native.undecided() or report.verdict != "incomparable"
         self.report = report
         if step == self._run.steps.end - 1:
             self.done, self._native = True, None
@@ -179,7 +174,7 @@ class LiveSession:
     def _require_equal_reports(self, step: int, report: Report) -> None:
         """A collective can time out on one rank and still succeed on another."""
         digest = hashlib.sha256(report.to_json().encode()).hexdigest()
-        if rendezvous.set_if_absent(f"{self._key_prefix}/report/{step}", digest) != digest:
+        if set_if_absent(f"{self._key_prefix}/report/{step}", digest) != digest:
             raise error(
                 f"the ranks did not finish comparing step {step} together",
                 *str(report).splitlines()[:2],

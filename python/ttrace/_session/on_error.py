@@ -4,13 +4,11 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from ttrace._capture.step import StepCapture, aborted_step_error
-from ttrace._distributed.rendezvous import Rendezvous, RendezvousTimeoutError, publish_process_id
+from ttrace._distributed.rendezvous import Rendezvous, RendezvousTimeout, publish_process_id
 from ttrace._distributed.world import world
 from ttrace._errors import TraceError, notice
-from ttrace._native import capture
 from ttrace._session.policy import Policy
 from ttrace._session.session import Session
 
@@ -21,66 +19,56 @@ class NotAStep(BaseException):
 
 @contextlib.contextmanager
 def raise_on_all_ranks(
-    session: Session, step: int, step_capture: StepCapture, policy: Policy
+    session: Session, step: int, hooks: StepCapture, policy: Policy
 ) -> Iterator[None]:
     """Raises any rank's failure on all of them, once none can be in the step's collectives."""
-    rank, ranks = world()
-    captured, stored = (
-        Rendezvous(f"{session.key_prefix}/{point}", step, policy.timeout)
-        for point in ("captured", "stored")
-    )
+    captured = Rendezvous(f"{session.key_prefix}/captured", step, policy.timeout)
 
     def barrier(rendezvous: Rendezvous) -> None:
-        failure = None
-        if step_capture.failure is not None:
-            failure = rendezvous.report_failure(step_capture.failure)
-        elif not session.timed_out:
-            failure = rendezvous.wait()
-        if isinstance(failure, RendezvousTimeoutError):
+        if hooks.failure is None and session.timed_out:
+            return
+        failure = rendezvous.report_failure(hooks.failure) if hooks.failure else rendezvous.wait()
+        if isinstance(failure, RendezvousTimeout):
             session.timed_out = True
             notice(f"{failure}\nttrace: the ranks go on, and no longer wait for one another")
         elif failure is not None:
-            step_capture.release()
-            if session.has_files and not os.path.exists(
-                capture.step_path(session.folder, step, rank)
-            ):
+            hooks.release()
+            if session.has_files and not os.path.exists(session.file(step)):
                 with contextlib.suppress(OSError):  # Else the trace might look merely short.
-                    unfinished_file(session, step, rank).touch()
+                    session.unfinished_file(step).touch()
             raise failure
 
-    if ranks == 1:
+    if world()[1] == 1:
         barrier(captured)
     publish_process_id()
     try:
         yield
     except BaseException as exception:
-        if not step_capture.forked and not isinstance(exception, NotAStep):
+        if not hooks.forked and not isinstance(exception, NotAStep):
             captured.report_failure(aborted_step_error(exception, step))
         raise
-    if step_capture.forked:
+    if hooks.forked:
         return
     # Before the commit, so that two jobs that write to one folder cannot make up a step together.
     barrier(captured)
-    step_capture.commit()
-    barrier(stored)
+    hooks.commit()
+    barrier(Rendezvous(f"{session.key_prefix}/stored", step, policy.timeout))
 
 
 @contextlib.contextmanager
-def mark_and_continue(
-    session: Session, step: int, step_capture: StepCapture, _: Policy
-) -> Iterator[None]:
+def mark_and_continue(session: Session, step: int, hooks: StepCapture, _: Policy) -> Iterator[None]:
     """Ends this rank's tracing at its first failure, and waits for no other rank."""
     try:
         yield
-        if not step_capture.forked:
-            step_capture.commit()
+        if not hooks.forked:
+            hooks.commit()
     except BaseException as exception:
-        step_capture.failure = step_capture.failure or aborted_step_error(exception, step)
+        hooks.failure = hooks.failure or aborted_step_error(exception, step)
         raise
     finally:
-        step_capture.release()
-        if not step_capture.forked:
-            _update_marker(session, step, step_capture.failure)
+        hooks.release()
+        if not hooks.forked:
+            _update_marker(session, step, hooks.failure)
 
 
 def _update_marker(session: Session, step: int, failure: TraceError | None) -> None:
@@ -97,8 +85,3 @@ def _update_marker(session: Session, step: int, failure: TraceError | None) -> N
             session.marker.keep(failure)
         text = f"rank {world()[0]} goes on untraced; {session.folder} {state}"
         print(f"ttrace: {text}\n{failure}", file=sys.stderr, flush=True)
-
-
-def unfinished_file(session: Session, step: int, rank: int) -> Path:
-    """The file that shows that the rank began a step and did not finish it."""
-    return Path(f"{capture.step_path(session.folder, step, rank)}.part")

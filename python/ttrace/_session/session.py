@@ -32,6 +32,14 @@ class Session:
     timed_out: bool = False  # A rendezvous timed out, so the ranks no longer wait for one another.
     marker: IncompleteMarker | None = None
 
+    def file(self, step: int) -> Path:
+        """This rank's file of a step."""
+        return Path(capture.step_path(self.folder, step, world()[0]))
+
+    def unfinished_file(self, step: int) -> Path:
+        """The name of that file until the step is complete."""
+        return Path(f"{self.file(step)}.part")
+
 
 _sessions: dict[tuple[int, Path], Session] = {}
 
@@ -61,7 +69,7 @@ def session_for(folder: Path, steps: str | None, model: Any) -> Session:
         end, rank = old.run.steps.end, world()[0]
         if old.blocks < end or os.path.exists(folder / "run.json"):
             return old
-        complete = os.path.exists(capture.step_path(folder, end - 1, rank))
+        complete = os.path.exists(old.file(end - 1))
         if complete and _is_same_model(old, model):
             notice(f"{folder} has its steps, so later blocks are not traced")
             return old

@@ -14,8 +14,6 @@ from ttrace._errors import error
 from ttrace._introspect import is_instance
 from ttrace.adapters._registry import current_adapter
 
-_CONTAINERS = (dict, list, set, collections.deque)
-
 
 class Snapshot:
     """Saves the random generators, and the given objects with the modules, optimizers, containers
@@ -30,7 +28,13 @@ class Snapshot:
         self._adapter = current_adapter()
         self._undo: list[Callable[[], object]] = []
         self._seen: dict[int, object] = {}  # Holding an object keeps its id from being reused.
-        self._add_generators()
+        self._keep(random.getstate, random.setstate)
+        self._keep(torch.get_rng_state, torch.set_rng_state)
+        if torch.cuda.is_initialized():
+            self._keep(torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all)
+        if numpy := sys.modules.get("numpy"):
+            self._keep(lambda: numpy.random.get_state(legacy=False), numpy.random.set_state)
+        self._add(tuple(self._adapter.global_state()))
         for value in objects:
             self._add(value, listed=True)
 
@@ -47,15 +51,6 @@ class Snapshot:
         state = get()
         self._undo.append(lambda: put(state))
 
-    def _add_generators(self) -> None:
-        self._keep(random.getstate, random.setstate)
-        self._keep(torch.get_rng_state, torch.set_rng_state)
-        if torch.cuda.is_initialized():
-            self._keep(torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all)
-        if numpy := sys.modules.get("numpy"):
-            self._keep(lambda: numpy.random.get_state(legacy=False), numpy.random.set_state)
-        self._add(tuple(self._adapter.global_state()))
-
     def _is_new(self, value: object) -> bool:
         new = id(value) not in self._seen
         self._seen[id(value)] = value
@@ -64,33 +59,28 @@ class Snapshot:
     def _add(self, value: Any, *, listed: bool = False) -> None:
         if isinstance(value, torch.Tensor):
             add: Callable[[Any], None] = self._add_tensor
-        elif isinstance(value, (*_CONTAINERS, tuple)):
+        elif isinstance(value, (dict, list, set, collections.deque, tuple)):
             add = self._add_container
         elif isinstance(value, (torch.Generator, random.Random)) or _is_numpy_generator(value):
             add = self._add_generator
         elif is_instance(value, "numpy", "ndarray") and value.flags.writeable:
             add = self._add_array
-        elif listed or self._adapter.is_stateful(value):
-            add = self._add_attributes
-        else:
-            return
-        if self._is_new(value):
-            add(value)
-
-    def _add_attributes(self, value: Any) -> None:
-        if not hasattr(value, "__dict__"):
+        elif listed and not hasattr(value, "__dict__"):
             raise error(
                 f"cannot remember the state of a {type(value).__name__}",
                 advice="list modules, optimizers, tensors, generators, containers or objects with "
                 "attributes under restore=",
             )
-        self._add(vars(value))
+        else:
+            return self._add(vars(value)) if listed or self._adapter.is_stateful(value) else None
+        if self._is_new(value):
+            add(value)
 
     def _add_container(self, container: Any) -> None:
-        is_dict = isinstance(container, dict)
+        items: Any = dict(container) if isinstance(container, dict) else list(container)
         if not isinstance(container, tuple):
-            self._keep(lambda: _items(container), lambda items: _restore_items(container, items))
-        for item in list(container.values() if is_dict else container):
+            self._undo.append(lambda: _restore_items(container, items))
+        for item in items.values() if isinstance(items, dict) else items:
             self._add(item)
 
     def _add_generator(self, generator: Any) -> None:
@@ -131,10 +121,6 @@ class Snapshot:
 
 def _is_numpy_generator(value: object) -> bool:
     return any(is_instance(value, "numpy.random", name) for name in ("Generator", "RandomState"))
-
-
-def _items(container: Any) -> Any:
-    return dict(container) if isinstance(container, dict) else list(container)
 
 
 def _restore_items(container: Any, items: Any) -> None:

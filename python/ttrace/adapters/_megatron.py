@@ -222,7 +222,7 @@ def _tp_coordinate(module: nn.Module) -> str | None:
 
 def _shard(optimizer: Any, parameter: Any) -> OptimizerShard | None:
     for member in getattr(optimizer, "chained_optimizers", [optimizer]):
-        inner, master, flat_range = member.optimizer, None, None
+        inner, master, flat = member.optimizer, None, None
         if inner is None:
             continue
         if not hasattr(member, "model_param_gbuf_map"):
@@ -232,12 +232,7 @@ def _shard(optimizer: Any, parameter: Any) -> OptimizerShard | None:
         elif parameter in member.model_param_gbuf_map:  # The distributed optimizer.
             group, order = member.model_param_group_index_map[parameter]
             owned = member._get_model_param_range_map(parameter)["param"]
-            master, flat_range = (
-                inner.param_groups[group]["params"][order],
-                (owned.start, owned.end),
-            )
+            master, flat = inner.param_groups[group]["params"][order], (owned.start, owned.end)
         if master is not None:
-            return OptimizerShard(
-                master, functools.partial(inner.state.get, master, {}), flat_range
-            )
+            return OptimizerShard(master, functools.partial(inner.state.get, master, {}), flat)
     return None

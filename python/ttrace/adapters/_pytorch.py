@@ -12,6 +12,7 @@ from ttrace._errors import error
 from ttrace._introspect import is_instance, live_instances, stack_frames, version_fact
 from ttrace.adapters._base import Adapter, LocalTensor, TracedModel
 
+_FUNCTIONAL = "torch.distributed._functional_collectives"
 _STAGE = "torch.distributed.pipelining.stage"
 
 
@@ -50,9 +51,7 @@ class PyTorchAdapter(Adapter):
     def local_tensor(self, tensor: Any) -> LocalTensor:
         if is_instance(tensor, "torch.distributed.tensor", "DTensor"):
             return self.local_tensor(tensor._local_tensor)._replace(placement=_placement(tensor))
-        if is_instance(
-            tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
-        ):
+        if is_instance(tensor, _FUNCTIONAL, "AsyncCollectiveTensor"):
             return self.local_tensor(tensor.trigger_wait())
         if is_instance(tensor, "torchao.float8.float8_training_tensor", "Float8TrainingTensor"):
             scale = self.local_tensor(tensor._scale).values
