@@ -1,4 +1,6 @@
 add_subdirectory(config)
+add_subdirectory(record)
 
 ttrace_library(check STATIC)
-target_link_libraries(ttrace_check PUBLIC ttrace_config ttrace_report PRIVATE fmt::fmt)
+target_compile_definitions(ttrace_check PUBLIC TTRACE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(ttrace_check PUBLIC ttrace_record PRIVATE fmt::fmt)

@@ -1,14 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/main[.]cpp$")
-# A library of its own, so that the tests can reach the reader of ttrace.yaml.
-add_library(ttrace_commands STATIC ${sources})
-target_include_directories(ttrace_commands PUBLIC src)
-target_compile_definitions(ttrace_commands PUBLIC TTRACE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(ttrace_commands PUBLIC ttrace_check PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
-
-add_executable(ttrace_cli src/main.cpp)
+add_executable(ttrace_cli ${sources})
 set_target_properties(ttrace_cli PROPERTIES OUTPUT_NAME ttrace INSTALL_RPATH "$ORIGIN/../lib")
-target_link_libraries(ttrace_cli PRIVATE ttrace_commands CLI11::CLI11 fmt::fmt)
+target_link_libraries(ttrace_cli PRIVATE ttrace_check CLI11::CLI11 fmt::fmt ${CMAKE_DL_LIBS})
 
 install(TARGETS ttrace_cli DESTINATION ${TTRACE_INSTALL_DIR}/bin)
 install(TARGETS ttrace_core DESTINATION ${TTRACE_INSTALL_DIR}/lib)

@@ -4,17 +4,13 @@
 
 #include <cstdlib>
 
-#include "console.h"
-#include "follow_up.h"
-#include "gate_file.h"
-#include "job.h"
 #include "mpi_communicator.h"
-#include "record.h"
+#include "process_launcher.h"
 #include "ttrace/agree.h"
+#include "ttrace/gate.h"
 #include "ttrace/mapping.h"
 #include "ttrace/render.h"
-#include "ttrace/rules_file.h"
-#include "ttrace/suggest.h"
+#include "ttrace/shell.h"
 
 namespace ttrace {
 namespace {
@@ -35,28 +31,15 @@ std::optional<fs::path> reference_of(const Arguments& arguments) {
   return arguments.reference.empty() ? std::nullopt : std::optional<fs::path>(arguments.reference);
 }
 
-void check_ops(const Recording& recording) {
-  if (recording.run.ops.empty()) return;
-  const auto modules = traits_of(recording.folder).modules;
-  for (const std::string& module : recording.run.ops) {
-    if (module.empty() || modules.contains(module)) continue;
-    const auto close = closest_name(module, {modules.begin(), modules.end()});
-    throw Error(
-        fmt::format("--ops names '{}', but no such module ran", module),
-        {fmt::format("{} holds the trace without its ops", recording.folder.string())},
-        close ? fmt::format("did you mean '{}'?", *close) : "`ttrace show` lists the modules");
-  }
-}
-
 template <typename AnyReport>
-int deliver(const ReportFiles& files, const AnyReport& report, Verdict verdict) {
+int print_and_save(const ReportFiles& files, const AnyReport& report, Verdict verdict) {
   print_report(to_text(report));
   std::ignore = std::fflush(stdout);
   files.save(report);
   return static_cast<int>(verdict);
 }
 
-fs::path gate_file_of(const Arguments& arguments) {
+fs::path find_gate_file(const Arguments& arguments) {
   if (!arguments.config.empty()) return arguments.config;
   for (const char* name : {"ttrace.yaml", "ttrace.yml"}) {
     if (std::error_code ignored; fs::exists(name, ignored)) return name;
@@ -68,13 +51,13 @@ fs::path gate_file_of(const Arguments& arguments) {
 }
 
 /// Adds each file that it reads to `inputs`, even if it then throws.
-Gate gate_of(const Arguments& arguments, std::vector<fs::path>& inputs) {
+Gate make_gate(const Arguments& arguments, std::vector<fs::path>& inputs) {
   const LoadRules load = [&](const fs::path& path) {
     return load_rules(inputs.emplace_back(path));
   };
   Gate gate;
   if (arguments.candidate.empty() && arguments.reference.empty()) {
-    const fs::path file = gate_file_of(arguments);
+    const fs::path file = find_gate_file(arguments);
     inputs.push_back(file);
     gate = read_gate_file(file, load);
     select_candidates(gate, arguments.names);
@@ -110,34 +93,16 @@ int run_record(const Arguments& arguments) {
       .timeout = setting(arguments, "timeout", parse_duration).value_or(kNoLimit)};
   for (const std::string& module : arguments.ops)
     recording.run.ops.insert(module == "<model>" ? "" : module);
-  const std::string& source = arguments.isolate.empty() ? arguments.routing : arguments.isolate;
-  if (!source.empty()) {
-    // The first run shows how the reference's tensors are to be sharded.
-    recording.run.stops = true;
-    recording.run.steps.end = std::min(recording.run.steps.end, last_step(source) + 1);
-    if (std::error_code ignored; fs::equivalent(source, recording.folder, ignored)) {
-      throw Error("the reference and the new trace are one folder", {}, "record into another one");
-    }
-  }
-  for (const std::string& other : {source, arguments.reference}) {
-    if (const auto run = other.empty() ? std::nullopt : read_run(other))
-      recording.run.without_dropout = run->without_dropout;
-  }
-  prepare_capture();
-  record(recording);
-  check_ops(recording);
-  if (!source.empty()) {
-    recording.overwrite = true;
-    std::ignore = record_with_substitutes(
-        recording, source, recording.folder,
-        arguments.isolate.empty() ? Substitution::choices : Substitution::activations,
-        {.rules = recording.rules});
-  }
-  if (arguments.calibrate) calibrate_recording(recording, std::nullopt, Calibration::Mode::plain);
-  if (arguments.calibrate_isolation)
-    calibrate_recording(recording, std::nullopt, Calibration::Mode::isolated);
+  RecordOptions options = arguments.record;
+  options.reference = arguments.isolate.empty() ? arguments.routing : arguments.isolate;
+  if (!arguments.routing.empty()) options.substitution = Substitution::choices;
+  if (!arguments.isolate.empty()) options.substitution = Substitution::activations;
+  ProcessLauncher launcher;
+  launcher.build_capture();
+  record_trace(recording, options, launcher);
   const std::string summary = to_text(take_inventory(recording.folder), false);
-  say(fmt::format("{} holds {}", arguments.folder, summary.substr(0, summary.find('\n'))));
+  launcher.print(
+      fmt::format("{} holds {}", arguments.folder, summary.substr(0, summary.find('\n'))));
   return 0;
 }
 
@@ -148,15 +113,16 @@ int run_compare(const Arguments& arguments) {
   try {
     mpi = join_mpi_communicator(arguments.mpi);
   } catch (const Error&) {
-    arguments.reports.begin(false, inputs);  // An earlier verdict must not stay in them.
+    arguments.reports.write_placeholders(false,
+                                         inputs);  // An earlier verdict must not stay in them.
     throw;
   }
   // mpirun gives its ranks a terminal, even a lone one, wherever its own output goes.
   if (mpi || std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr) ::setenv("NO_COLOR", "1", 1);
   Communicator& communicator = mpi ? *mpi : single_process();
-  const bool speaks = communicator.rank() == 0;
+  const bool is_root = communicator.rank() == 0;
   agree(communicator, [&] {
-    if (speaks) arguments.reports.begin(false, inputs);
+    if (is_root) arguments.reports.write_placeholders(false, inputs);
   });
   Report report;
   try {
@@ -176,42 +142,32 @@ int run_compare(const Arguments& arguments) {
     report.problem = error.problem();
   }
   if (!environment_variable("TTRACE_PROFILE").empty())
-    say(fmt::format("rank {} of {} read {} bytes of values", communicator.rank(),
-                    communicator.size(), bytes_read()));
+    print_message(fmt::format("rank {} of {} read {} bytes of values", communicator.rank(),
+                              communicator.size(), bytes_read()));
   agree(communicator, [&] {
-    if (speaks) deliver(arguments.reports, report, report.verdict);
+    if (is_root) print_and_save(arguments.reports, report, report.verdict);
   });
   return static_cast<int>(report.verdict);
 }
 
 int run_check(const Arguments& arguments) {
   const bool of_file = arguments.reference.empty() && arguments.candidate.empty();
-  GateReport report;
-  const auto attempt = [&](auto work) {
-    try {
-      work();
-    } catch (const Error& error) {
-      report.problem = error.problem();
-    } catch (const fs::filesystem_error& error) {
-      report.problem = {
-          "a file operation failed", {error.what()}, "check that --dir is writable and has space"};
-    }
-  };
   Gate gate;
   std::vector<fs::path> inputs;
-  attempt([&] { gate = gate_of(arguments, inputs); });
-  const ReportFiles files = report.problem ? arguments.reports.expendable() : arguments.reports;
-  files.begin(of_file, inputs);
+  GateReport report{.problem = catch_problem([&] { gate = make_gate(arguments, inputs); })};
+  const ReportFiles files =
+      report.problem ? arguments.reports.safe_to_replace() : arguments.reports;
+  files.write_placeholders(of_file, inputs);
   if (!report.problem) {
-    attempt([&] {
-      prepare_capture();
-      report = run_gate(gate);
+    const auto problem = catch_problem([&] {
+      ProcessLauncher launcher;
+      launcher.build_capture();
+      report = run_gate(gate, launcher);
     });
+    if (problem) report.problem = problem;
   }
-  if (of_file) return deliver(files, report, report.verdict());
-  return deliver(
-      files, report.problem ? Report{.problem = report.problem} : report.candidates.front().report,
-      report.verdict());
+  if (of_file) return print_and_save(files, report, report.verdict());
+  return print_and_save(files, only_report(report), report.verdict());
 }
 
 int run_show(const Arguments& arguments) {

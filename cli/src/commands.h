@@ -1,11 +1,9 @@
 #pragma once
 
 #include <map>
-#include <optional>
-#include <string>
-#include <vector>
 
 #include "report_files.h"
+#include "ttrace/record_trace.h"
 
 namespace ttrace {
 
@@ -26,10 +24,9 @@ struct Arguments {
   /// The options that were given and are also keys of ttrace.yaml, by that key.
   std::map<std::string, std::string> settings;
   ReportFiles reports;
+  RecordOptions record;
   int threads = 0;
   std::optional<bool> mpi;
-  bool calibrate = false;
-  bool calibrate_isolation = false;
   bool no_reuse = false;
   bool overwrite = false;
   bool statistics = false;

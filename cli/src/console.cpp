@@ -7,9 +7,9 @@
 #include <sstream>
 #include <utility>
 
-#include "job.h"
-#include "quantities.h"
+#include "ttrace/quantities.h"
 #include "ttrace/render.h"
+#include "ttrace/shell.h"
 
 namespace ttrace {
 namespace {
@@ -17,67 +17,46 @@ namespace {
 /// CI services end a build that is silent for long.
 constexpr std::chrono::seconds kHeartbeat{60};
 
-struct Progress {
-  std::string stage;
-  std::string activity;
-  std::chrono::seconds last_heartbeat{0};
-  std::size_t frame = 0;
-  bool drawn = false;
-};
-
-Progress& progress() {
-  static Progress state;
-  return state;
-}
-
 bool is_terminal(int descriptor) {
   return isatty(descriptor) != 0 && environment_variable("TERM") != "dumb";
 }
 
-/// With wrapping off, the terminal cuts the line to its own width.
-void redraw(const std::string& line) {
-  fmt::print(stderr, "\r\x1b[K\x1b[?7l{}\x1b[?7h", printable(line));
-  progress().drawn = true;
-}
-
 }  // namespace
 
-void clear_progress() {
-  if (std::exchange(progress().drawn, false)) fmt::print(stderr, "\r\x1b[K");
+/// With wrapping off, the terminal cuts the line to its own width.
+void StatusLine::redraw(const std::string& line) {
+  fmt::print(stderr, "\r\x1b[K\x1b[?7l{}\x1b[?7h", printable(line));
+  drawn_ = true;
 }
 
-void say(const std::string& text) {
-  clear_progress();
-  fmt::print(stderr, "ttrace: {}\n", printable(text));
+void StatusLine::clear() {
+  if (std::exchange(drawn_, false)) std::ignore = std::fputs("\r\x1b[K", stderr);
 }
 
-void set_stage(std::string stage) { progress().stage = std::move(stage); }
-
-void set_activity(const std::string& text) {
-  Progress& state = progress();
-  state.activity = state.stage.empty() ? text : state.stage + ": " + text;
-  state.last_heartbeat = {};
+void StatusLine::set(const std::string& status) {
+  status_ = status;
+  last_heartbeat_ = {};
   if (is_terminal(STDERR_FILENO)) {
-    redraw("  " + state.activity);
+    redraw("  " + status);
   } else {
-    say(state.activity);
+    print_message(status);
   }
 }
 
-void show_progress(std::chrono::seconds elapsed, const std::string& last_output) {
-  Progress& state = progress();
-  const std::string line = fmt::format("{} ({}){}{}", state.activity, duration_text(elapsed),
+void StatusLine::update(std::chrono::seconds elapsed, const std::string& last_output) {
+  const std::string line = fmt::format("{} ({}){}{}", status_, format_duration(elapsed),
                                        last_output.empty() ? "" : " | ", last_output);
   if (is_terminal(STDERR_FILENO)) {
-    redraw(fmt::format("{} {}", std::string_view("|/-\\")[state.frame++ % 4], line));
-  } else if (elapsed >= state.last_heartbeat + kHeartbeat) {
-    state.last_heartbeat = elapsed;
-    say(line);
+    redraw(fmt::format("{} {}", std::string_view("|/-\\")[spinner_++ % 4], line));
+  } else if (elapsed >= last_heartbeat_ + kHeartbeat) {
+    last_heartbeat_ = elapsed;
+    print_message(line);
   }
 }
 
+void print_message(const std::string& text) { fmt::print(stderr, "ttrace: {}\n", printable(text)); }
+
 void print_report(const std::string& text) {
-  clear_progress();
   if (!is_terminal(STDOUT_FILENO) || !environment_variable("NO_COLOR").empty()) {
     fmt::print("{}", text);
     return;

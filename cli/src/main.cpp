@@ -3,7 +3,6 @@
 #include <CLI/CLI.hpp>
 
 #include "commands.h"
-#include "console.h"
 #include "ttrace/render.h"
 #include "ttrace/suggest.h"
 
@@ -12,6 +11,15 @@ namespace {
 
 constexpr int kCannotCompare = static_cast<int>(Verdict::incomparable);
 
+/// `type` names the value in the help. Only a positional argument takes several words at once.
+template <typename Value>
+CLI::Option* add_value(CLI::App* command, const std::string& name, const std::string& type,
+                       Value& value, const std::string& help) {
+  CLI::Option* option = command->add_option(name, value, help)->type_name(type);
+  return option->get_positional() ? option : option->allow_extra_args(false);
+}
+
+/// An option that is also a key of ttrace.yaml.
 void add_setting(CLI::App* command, Arguments& a, const std::string& key, const std::string& type,
                  const std::string& help) {
   command
@@ -28,36 +36,30 @@ void add_verdict_options(CLI::App* command, Arguments& a) {
   add_rules_option(command, a);
   add_setting(command, a, "false-alarm-rate", "RATE",
               "How often a correct run may fail (default: 0.1%)");
-  const auto report = [&](const std::string& name, std::string& path, const std::string& help) {
-    command->add_option(name, path, help)->type_name("FILE")->group("Reports");
-  };
-  report("--json", a.reports.json, "For programs");
-  report("--junit", a.reports.junit, "For a CI service's list of tests");
-  report("--markdown", a.reports.markdown, "For a pull request");
-  report("--html", a.reports.html, "One page with plots, which works offline");
+  add_value(command, "--json", "FILE", a.reports.json, "For programs")->group("Reports");
+  add_value(command, "--junit", "FILE", a.reports.junit, "For a CI service's list of tests")
+      ->group("Reports");
+  add_value(command, "--markdown", "FILE", a.reports.markdown, "For a pull request")
+      ->group("Reports");
+  add_value(command, "--html", "FILE", a.reports.html, "One page with plots, which works offline")
+      ->group("Reports");
 }
 
 CLI::App* add_check(CLI::App& app, Arguments& a) {
   auto* check = app.add_subcommand("check", "Record a reference and its candidates, and compare");
-  check->add_option("NAME", a.names, "Check only these candidates of ttrace.yaml")->type_name("");
-  check->add_option("--config", a.config, "Read this file (default: ttrace.yaml)")
-      ->type_name("FILE");
-  check->add_option("--reference", a.reference, "Without a file: the trusted job, for sh -c")
-      ->type_name("CMD");
-  check->add_option("--candidate", a.candidate, "Without a file: the job to check")
-      ->type_name("CMD");
+  add_value(check, "NAME", "", a.names, "Check only these candidates of ttrace.yaml");
+  add_value(check, "--config", "FILE", a.config, "Read this file (default: ttrace.yaml)");
+  add_value(check, "--reference", "CMD", a.reference, "Without a file: the trusted job, for sh -c");
+  add_value(check, "--candidate", "CMD", a.candidate, "Without a file: the job to check");
   add_setting(check, a, "dir", "DIR", "Where to keep traces and logs (default: ttrace-runs)");
   add_setting(check, a, "steps", "A:B", "Steps A to B - 1 (default: 0:2)");
   add_setting(check, a, "timeout", "TIME", "The limit for each job, as 90s or 10m (default: 1h)");
   add_setting(check, a, "total-timeout", "TIME", "The limit for all jobs together");
   add_setting(check, a, "max-jobs", "N", "Launch at most this many jobs");
-  check
-      ->add_option("--depends-on", a.depends_on,
-                   "Reuse a kept reference while this is unchanged; may repeat")
-      ->type_name("PATH")
-      ->allow_extra_args(false);
-  check->add_option("--versions", a.versions, "Prints the reference's library versions, for reuse")
-      ->type_name("CMD");
+  add_value(check, "--depends-on", "PATH", a.depends_on,
+            "Reuse a kept reference while this is unchanged; may repeat");
+  add_value(check, "--versions", "CMD", a.versions,
+            "Prints the reference's library versions, for reuse");
   check->add_flag("--no-reuse", a.no_reuse, "Record the reference even if one was kept");
   check->add_flag_callback(
       "--no-calibrate", [&a] { a.settings["calibrate"] = "false"; },
@@ -83,30 +85,25 @@ Examples:
 
 CLI::App* add_record(CLI::App& app, Arguments& a) {
   auto* record = app.add_subcommand("record", "Run a job with tracing on");
-  record->add_option("DIR", a.folder, "The trace's folder")->required()->type_name("");
-  record->add_option("COMMAND", a.command, "The launcher and its arguments, after --")
-      ->required()
-      ->type_name("");
+  add_value(record, "DIR", "", a.folder, "The trace's folder")->required();
+  add_value(record, "COMMAND", "", a.command, "The launcher and its arguments, after --")
+      ->required();
   add_setting(record, a, "steps", "A:B", "Steps A to B - 1 (default: 0:2)");
   add_setting(record, a, "timeout", "TIME", "The limit for each run of the job, as 90s or 10m");
-  auto* calibrate = record->add_flag(
-      "--calibrate", a.calibrate, "Run it four more times with jitter, to measure its round-off");
+  auto* calibrate =
+      record->add_flag("--calibrate", a.record.calibrate,
+                       "Run it four more times with jitter, to measure its round-off");
   record
-      ->add_flag("--calibrate-isolation", a.calibrate_isolation,
+      ->add_flag("--calibrate-isolation", a.record.calibrate_isolation,
                  "And twice more, for candidates recorded with --isolate")
       ->needs(calibrate);
-  record->add_option("--weights-from", a.reference, "Start from this trace's weights")
-      ->type_name("REFERENCE");
-  auto* isolate =
-      record->add_option("--isolate", a.isolate, "Feed every module this trace's tensors")
-          ->type_name("REFERENCE")
-          ->excludes(calibrate);
-  record->add_option("--routing-from", a.routing, "Replay this trace's top-k choices")
-      ->type_name("REFERENCE")
+  add_value(record, "--weights-from", "REFERENCE", a.reference, "Start from this trace's weights");
+  auto* isolate = add_value(record, "--isolate", "REFERENCE", a.isolate,
+                            "Feed every module this trace's tensors")
+                      ->excludes(calibrate);
+  add_value(record, "--routing-from", "REFERENCE", a.routing, "Replay this trace's top-k choices")
       ->excludes(calibrate, isolate);
-  record->add_option("--ops", a.ops, "Also record each op of this module's own code")
-      ->type_name("MODULE")
-      ->allow_extra_args(false);
+  add_value(record, "--ops", "MODULE", a.ops, "Also record each op of this module's own code");
   add_rules_option(record, a);
   record->add_flag("--overwrite", a.overwrite, "Replace a trace that the folder holds");
   record->footer(R"(Examples:
@@ -118,13 +115,11 @@ CLI::App* add_record(CLI::App& app, Arguments& a) {
 
 CLI::App* add_compare(CLI::App& app, Arguments& a) {
   auto* compare = app.add_subcommand("compare", "Compare two traces");
-  compare->add_option("REFERENCE", a.reference, "The trusted trace")->required()->type_name("");
-  compare->add_option("CANDIDATE", a.candidate, "The trace to check")->required()->type_name("");
+  add_value(compare, "REFERENCE", "", a.reference, "The trusted trace")->required();
+  add_value(compare, "CANDIDATE", "", a.candidate, "The trace to check")->required();
   add_setting(compare, a, "steps", "A:B", "Steps A to B - 1 (default: all of the reference's)");
-  compare
-      ->add_option("--threads", a.threads,
-                   "How many threads read (default: a core each, up to 16; under mpirun, 1)")
-      ->type_name("N")
+  add_value(compare, "--threads", "N", a.threads,
+            "How many threads read (default: a core each, up to 16; under mpirun, 1)")
       ->check(CLI::Range(1, 1024).description(""));
   compare->add_flag_callback(
       "--mpi", [&a] { a.mpi = true; }, "Share the work between MPI ranks (default under mpirun)");
@@ -141,12 +136,11 @@ CLI::App* add_compare(CLI::App& app, Arguments& a) {
 
 CLI::App* add_show(CLI::App& app, Arguments& a) {
   auto* show = app.add_subcommand("show", "List what a trace holds, or a tensor's statistics");
-  show->add_option("DIR", a.folder, "The trace's folder")->required()->type_name("");
-  show->add_option("PATTERN", a.pattern, "List only these modules or tensors")->type_name("");
+  add_value(show, "DIR", "", a.folder, "The trace's folder")->required();
+  add_value(show, "PATTERN", "", a.pattern, "List only these modules or tensors");
   add_setting(show, a, "steps", "A:B", "Only steps A to B - 1");
   show->add_flag("--stats", a.statistics, "Print statistics, also for more than one tensor");
-  show->add_option("--reference", a.reference, "Infer undeclared layouts against this trace")
-      ->type_name("DIR");
+  add_value(show, "--reference", "DIR", a.reference, "Infer undeclared layouts against this trace");
   add_rules_option(show, a);
   show->footer(R"(Examples:
   ttrace show runs/two
@@ -158,15 +152,15 @@ CLI::App* add_show(CLI::App& app, Arguments& a) {
 
 CLI::App* add_verify(CLI::App& app, Arguments& a) {
   auto* verify = app.add_subcommand("verify", "Check that a trace is whole and undamaged");
-  verify->add_option("DIR", a.folder, "The trace's folder")->required()->type_name("");
+  add_value(verify, "DIR", "", a.folder, "The trace's folder")->required();
   verify->footer(R"(Examples:
   ttrace verify runs/one
 )");
   return verify;
 }
 
-/// An unknown word is the likeliest cause of whatever else the parser misses.
-Problem bad_call(const CLI::App& app, const CLI::ParseError& error) {
+/// An unknown word is reported first, since it usually causes the parser's other errors.
+Problem usage_error(const CLI::App& app, const CLI::ParseError& error) {
   const auto chosen = app.get_subcommands();
   const CLI::App& command = chosen.empty() ? app : *chosen.front();
   const std::string title = chosen.empty() ? "ttrace" : "ttrace " + command.get_name();
@@ -193,9 +187,9 @@ Problem bad_call(const CLI::App& app, const CLI::ParseError& error) {
   return {fmt::format("`{}` has no option '{}'", title, word), {}, advice};
 }
 
-/// No earlier verdict may outlast a faulty call. The parser may have stopped before it filled in
-/// the arguments, so this goes by the words that it saw.
-void withdraw_reports(const CLI::App& app) {
+/// A usage error must not leave an earlier verdict in a report file. The parser may have stopped
+/// before it filled in the arguments, so this reads its raw results.
+void invalidate_reports(const CLI::App& app) {
   for (const CLI::App* command : app.get_subcommands()) {
     const auto typed = [&](const std::string& name) {
       const CLI::Option* option = command->get_option_no_throw(name);
@@ -203,7 +197,7 @@ void withdraw_reports(const CLI::App& app) {
     };
     const ReportFiles files{typed("--json"), typed("--junit"), typed("--markdown"),
                             typed("--html")};
-    files.expendable().begin(false, {typed("--config"), typed("--rules")});
+    files.safe_to_replace().write_placeholders(false, {typed("--config"), typed("--rules")});
   }
 }
 
@@ -229,9 +223,9 @@ Exit status: 0 match, 1 diverged, 2 could not compare.
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    Problem problem = bad_call(app, error);
+    Problem problem = usage_error(app, error);
     try {
-      withdraw_reports(app);
+      invalidate_reports(app);
     } catch (const Error& failure) {
       problem.evidence.push_back("also, " + failure.problem().summary);
     }
@@ -256,7 +250,6 @@ int main(int argc, char** argv) {
   } catch (const std::exception& error) {
     problem.summary = error.what();
   }
-  ttrace::clear_progress();
   std::ignore = std::fprintf(stderr, "error: %s", ttrace::to_text(problem).c_str());
   return ttrace::kCannotCompare;
 }

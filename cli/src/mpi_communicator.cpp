@@ -6,13 +6,13 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "job.h"
 #include "ttrace/error.h"
+#include "ttrace/shell.h"
 
 namespace ttrace {
 namespace {
 
-/// As Open MPI's launcher, or one of the MPICH family, announces it. 0 without one.
+/// How many ranks Open MPI's or MPICH's launcher started, or 0 without one.
 int launched_ranks() {
   // Slurm sets these for every task, though tasks that call ttrace seldom all do.
   const bool by_mpich = environment_variable("SLURM_STEP_ID").empty() ||

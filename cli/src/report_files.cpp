@@ -63,17 +63,17 @@ bool is_empty_or_report(const std::string& path) {
 
 }  // namespace
 
-ReportFiles ReportFiles::expendable() const {
+ReportFiles ReportFiles::safe_to_replace() const {
   ReportFiles files = *this;
   for (std::string* path : {&files.json, &files.junit, &files.markdown, &files.html}) {
     if (path->empty() || is_stream(*path) || is_empty_or_report(*path)) continue;
-    say(fmt::format("{} holds no report of ttrace, so it stays as it is", *path));
+    print_message(fmt::format("{} holds no report of ttrace, so it stays as it is", *path));
     path->clear();
   }
   return files;
 }
 
-void ReportFiles::begin(bool of_gate, const std::vector<fs::path>& inputs) const {
+void ReportFiles::write_placeholders(bool of_gate, const std::vector<fs::path>& inputs) const {
   ReportFiles files = *this;
   std::set<fs::path> seen;
   std::optional<std::string> clash;

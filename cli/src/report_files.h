@@ -18,10 +18,10 @@ struct ReportFiles {
   /// Replaces each file with a report that ttrace did not finish. So whatever happens, none holds
   /// an earlier run's verdict, and a path that cannot be written shows before any job starts.
   /// Refuses a path that is one of `inputs`, which are the files and traces that the command reads.
-  void begin(bool of_gate, const std::vector<std::filesystem::path>& inputs) const;
+  void write_placeholders(bool of_gate, const std::vector<std::filesystem::path>& inputs) const;
 
-  /// Those that hold nothing, or a report. In a faulty call, any other may be there by mistake.
-  [[nodiscard]] ReportFiles expendable() const;
+  /// Those that are empty or hold a report. After a usage error, any other path may be a mistake.
+  [[nodiscard]] ReportFiles safe_to_replace() const;
 
   /// Writes all that can be written before it throws.
   void save(const Report& report) const;

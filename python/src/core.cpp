@@ -1,4 +1,4 @@
-// Binds the part of ttrace that needs no torch: comparing, reading and calibrating.
+// Binds the part of ttrace that needs no torch: comparing, reading, calibrating and checking.
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
@@ -9,10 +9,10 @@
 #include "translate.h"
 #include "ttrace/agree.h"
 #include "ttrace/compare.h"
+#include "ttrace/gate.h"
 #include "ttrace/reader.h"
+#include "ttrace/record_trace.h"
 #include "ttrace/render.h"
-#include "ttrace/repeat.h"
-#include "ttrace/rules_file.h"
 
 namespace py = pybind11;
 
@@ -64,7 +64,7 @@ Rendered compare_traces(const Path& reference, const Path& candidate,
 
 /// What `_capture` has put into a capsule. The two modules may be built with different pybind11s.
 template <typename Content>
-Content& inside(const py::object& capsule, const char* name) {
+Content& from_capsule(const py::object& capsule, const char* name) {
   void* content = PyCapsule_GetPointer(capsule.ptr(), name);
   if (content == nullptr) throw py::error_already_set();
   return *static_cast<Content*>(content);
@@ -89,8 +89,8 @@ void bind_live(py::module_& m) {
       .def("add", [](LiveRun& run, const py::object& step, const py::object& communicator) {
         Communicator& ranks = communicator.is_none()
                                   ? single_process()
-                                  : inside<Communicator>(communicator, "ttrace.Communicator");
-        auto& held = inside<HeldStep>(step, "ttrace.HeldStep");
+                                  : from_capsule<Communicator>(communicator, "ttrace.Communicator");
+        auto& held = from_capsule<HeldStep>(step, "ttrace.HeldStep");
         return render([&] { return run.add(std::move(held), ranks); });
       });
   m.def("incomparable",
@@ -99,17 +99,65 @@ void bind_live(py::module_& m) {
         });
 }
 
+/// Runs jobs through a Python function of the command, the trace's folder and the log. That
+/// enforces its own timeout, and returns whether the job succeeded.
+struct PythonLauncher final : Launcher {
+  using RunJob = std::function<bool(const std::string&, const Path&, const std::optional<Path>&)>;
+  using Print = std::function<void(const std::string&)>;
+
+  PythonLauncher(RunJob run, Print print) : run_job(std::move(run)), print_line(std::move(print)) {}
+
+  JobResult run(const Job& job) override {
+    JobResult result;
+    if (!run_job(job.arguments.back(), job.trace.value(), job.log))
+      result.failure = "exited with status 1";
+    if (job.log) result.evidence = log_evidence(*job.log);
+    return result;
+  }
+  void set_status(const std::string& text) override { print(text); }
+  void print(const std::string& text) override {
+    if (print_line) print_line(printable(text));
+  }
+
+  RunJob run_job;
+  Print print_line;  ///< May be empty.
+};
+
+Rendered check_commands(const std::string& reference, const std::string& candidate,
+                        const std::map<std::string, std::string>& settings,
+                        PythonLauncher& launcher) {
+  return render([&] {
+    Report report;
+    const auto problem = catch_problem([&] {
+      Gate gate{.reference = {.command = reference}, .candidates = {{.command = candidate}}};
+      for (const auto& [key, text] : settings) apply_setting(gate, key, text);
+      report = only_report(run_gate(gate, launcher));
+    });
+    return problem ? Report{.problem = problem} : report;
+  });
+}
+
 void calibrate_steps(const Path& folder, const std::string& command,
                      const std::optional<std::string>& steps,
-                     const std::optional<std::string>& format, bool overwrite,
-                     const Repeat& repeat) {
-  const auto other = format ? parse_dtype(*format) : std::nullopt;
-  if (format && !(other && is_floating(*other) && size_of(*other) > 1)) {
-    throw Error("cannot calibrate for " + *format, {},
+                     const std::optional<std::string>& dtype, bool overwrite,
+                     PythonLauncher& launcher) {
+  const auto parsed = dtype ? parse_dtype(*dtype) : std::nullopt;
+  if (dtype && !(parsed && is_floating(*parsed) && size_of(*parsed) > 1)) {
+    throw Error("cannot calibrate for " + *dtype, {},
                 "give the dtype of the candidate's activations, such as torch.bfloat16");
   }
-  const Run run{.command = command, .steps = steps ? parse_steps(*steps) : Steps{}};
-  record_calibrated(folder, run, other, overwrite, repeat);
+  record_in_process({.command = {"sh", "-c", command},
+                     .folder = folder,
+                     .run = {.steps = steps ? parse_steps(*steps) : Steps{}},
+                     .overwrite = overwrite},
+                    parsed, launcher);
+}
+
+void bind_check(py::module_& m) {
+  py::class_<PythonLauncher>(m, "Launcher", py::module_local())
+      .def(py::init<PythonLauncher::RunJob, PythonLauncher::Print>());
+  m.def("check", &check_commands);
+  m.def("calibrate", &calibrate_steps, NoGil());
 }
 
 /// Python's threads may share a reader, and call it without the GIL.
@@ -117,6 +165,13 @@ struct SharedReader {
   SharedReader(const Path& trace, const std::optional<Path>& reference,
                const std::optional<Path>& rules)
       : reader(trace, reference, rules_from(rules)) {}
+
+  template <typename Method, typename... Arguments>
+  auto call(Method method, const Arguments&... arguments) {
+    const py::gil_scoped_release released;
+    const std::scoped_lock lock(mutex);
+    return (reader.*method)(arguments...);
+  }
 
   TraceReader reader;
   std::mutex mutex;
@@ -133,28 +188,17 @@ void bind_reader(py::module_& m) {
   py::class_<SharedReader>(m, "Reader", py::module_local())
       .def(py::init<const Path&, const std::optional<Path>&, const std::optional<Path>&>())
       .def("steps", [](const SharedReader& shared) { return shared.reader.steps(); })
-      .def(
-          "names",
-          [](SharedReader& shared, int step, const std::string& pattern) {
-            const std::scoped_lock lock(shared.mutex);
-            return shared.reader.names(step, pattern);
-          },
-          NoGil())
-      .def(
-          "microbatches",
-          [](SharedReader& shared, int step) {
-            const std::scoped_lock lock(shared.mutex);
-            return shared.reader.microbatches(step);
-          },
-          NoGil())
-      .def(
-          "read",
-          [](SharedReader& shared, std::string name, int step, std::optional<int> microbatch,
-             std::optional<int> replica, bool widen) {
-            const std::scoped_lock lock(shared.mutex);
-            return shared.reader.read({std::move(name), step, microbatch, replica, widen});
-          },
-          NoGil());
+      .def("names",
+           [](SharedReader& shared, int step, const std::string& pattern) {
+             return shared.call(&TraceReader::names, step, pattern);
+           })
+      .def("microbatches",
+           [](SharedReader& s, int step) { return s.call(&TraceReader::microbatches, step); })
+      .def("read", [](SharedReader& shared, std::string name, int step,
+                      std::optional<int> microbatch, std::optional<int> replica, bool widen) {
+        const TraceReader::Query query{std::move(name), step, microbatch, replica, widen};
+        return shared.call(&TraceReader::read, query);
+      });
 }
 
 }  // namespace
@@ -163,7 +207,7 @@ void bind_reader(py::module_& m) {
 PYBIND11_MODULE(_core, m) {
   py::register_local_exception_translator(ttrace::translate);
   m.def("compare", &ttrace::compare_traces);
-  m.def("calibrate", &ttrace::calibrate_steps, ttrace::NoGil());
+  ttrace::bind_check(m);
   ttrace::bind_reader(m);
   ttrace::bind_live(m);
 }

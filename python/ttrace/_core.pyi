@@ -34,6 +34,11 @@ class LiveRun:
     def if_it_goes_on(self) -> _Rendered | None: ...
     def add(self, step: object, team: object, /) -> _Rendered: ...
 
+class Launcher:
+    def __init__(
+        self, run: Callable[[str, Path, Path], bool], print: Callable[[str], None] | None, /
+    ) -> None: ...
+
 def incomparable(summary: bytes, evidence: list[bytes], help: bytes, /) -> _Rendered: ...
 def compare(
     reference: _Path,
@@ -43,12 +48,15 @@ def compare(
     false_alarm_rate: float | None,
     /,
 ) -> _Rendered: ...
+def check(
+    reference: str, candidate: str, settings: dict[str, bytes], launcher: Launcher, /
+) -> _Rendered: ...
 def calibrate(
     folder: _Path,
     command: str,
     steps: str | None,
     dtype: str | None,
     overwrite: bool,
-    repeat: Callable[[Path], None],
+    launcher: Launcher,
     /,
 ) -> None: ...

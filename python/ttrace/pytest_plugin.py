@@ -1,14 +1,10 @@
 """The `ttrace_check` fixture. pytest finds it by itself."""
 
 import os
-import select
-import shlex
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pytest
 
@@ -17,19 +13,7 @@ from ttrace._api.steps import step_range
 from ttrace._errors import error
 from ttrace._report import Report, parse_report
 
-if TYPE_CHECKING:
-    from ttrace._api.ranks import Launch
-
 __all__ = ["Check", "ttrace_check"]
-
-# The job that `ttrace check` starts. It has this process launch the ranks, which is much quicker.
-_JOB = """\
-cd "$(dirname "$0")"
-echo "$1 $TTRACE_DIR" > request
-read -r status < reply
-cat ranks.log
-exit "$status"
-"""
 
 
 class Check:
@@ -70,29 +54,34 @@ class Check:
             TraceError: An argument is malformed.
         """
         __tracebackhide__ = True
+        from ttrace import _build, _core
         from ttrace._api.ranks import Launch
         from ttrace._api.sending import Sent
 
         if not isinstance(ranks, int) or ranks < 1:
             raise error(f"cannot run on {ranks!r} ranks", advice="pass a number from 1 on")
         folder = Path(tempfile.mkdtemp(prefix="ttrace-", dir=self._folder))
-        launch = Launch(Sent(function), backend, timeout, folder / "ranks.log")
-        (folder / "job").write_text(_JOB)
-        job = shlex.join(["sh", str(folder / "job")])
-        options = {
-            "reference": f"{job} 1",
-            "candidate": f"{job} {ranks}",
+        sent = Sent(function)
+        reference, candidate = "the function on 1 rank", f"the function on {ranks} ranks"
+
+        def run(command: str, trace: Path, log: Path) -> bool:
+            launch = Launch(sent, backend, timeout, log.absolute())
+            return launch.run(1 if command == reference else ranks, str(trace.absolute()))
+
+        options = {  # By their keys in ttrace.yaml.
             "dir": folder,
-            "json": folder / "report.json",
             "steps": step_range(steps),
-            "timeout": "none",  # The launch has its own.
             "rules": None if rules is None else os.fspath(rules),
             "false-alarm-rate": false_alarm_rate,
+            "calibrate": bool(calibrate),
         }
-        arguments = [f"--{key}={value}" for key, value in options.items() if value is not None]
-        report = _run_check(
-            [*arguments, *([] if calibrate else ["--no-calibrate"])], launch, folder
-        )
+        settings = {key: os.fsencode(str(v)) for key, v in options.items() if v is not None}
+        _build.library()  # Builds the capture code if need be, so that no rank has to.
+        launcher = _core.Launcher(run, lambda line: print(f"ttrace: {line}", file=sys.stderr))
+        as_json, as_text = _core.check(reference, candidate, settings, launcher)
+        (folder / "report.json").write_bytes(as_json)
+        (folder / "report.txt").write_bytes(as_text)
+        report = parse_report((as_json, as_text))
         if not report:
             raise MatchError(report)
         return report
@@ -102,32 +91,3 @@ class Check:
 def ttrace_check(tmp_path: Path) -> Check:
     """`ttrace_check(function, ranks)` asserts that a function trains alike on 1 and on N ranks."""
     return Check(tmp_path)
-
-
-def _run_check(arguments: list[str], launch: "Launch", folder: Path) -> Report:
-    for name in ("request", "reply"):
-        os.mkfifo(folder / name)
-    # Opened both ways, a pipe neither blocks nor ends while the job is not there.
-    with (
-        open(folder / "request", "r+b", buffering=0) as requests,
-        open(folder / "reply", "r+b", buffering=0) as replies,
-        open(folder / "report.txt", "w") as text,
-        subprocess.Popen(
-            [sys.executable, "-m", "ttrace", "check", *arguments], stdout=text
-        ) as check,
-    ):
-        try:
-            while check.poll() is None:
-                if select.select([requests], [], [], 0.05)[0]:
-                    ranks, _, trace = os.fsdecode(requests.readline()[:-1]).partition(" ")
-                    replies.write(b"0\n" if launch.run(int(ranks), trace) else b"1\n")
-        finally:
-            check.terminate()
-    if not (folder / "report.json").exists():
-        raise error(
-            f"`ttrace check` ended with status {check.returncode} and no report",
-            advice="see the captured standard error",
-        )
-    return parse_report(
-        ((folder / "report.json").read_bytes(), (folder / "report.txt").read_bytes())
-    )

@@ -5,8 +5,8 @@
 #include <functional>
 
 #include "checks.h"
-#include "gate_file.h"
 #include "scratch_folder.h"
+#include "ttrace/gate_file.h"
 #include "ttrace/rules_file.h"
 #include "ttrace/trace.h"
 

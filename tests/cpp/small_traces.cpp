@@ -51,9 +51,11 @@ HeldStep held_step(const Ranks& ranks, int rank) {
   return step;
 }
 
-void write_trace(const std::filesystem::path& folder, const Ranks& ranks) {
+void write_trace(const std::filesystem::path& folder, const Ranks& ranks,
+                 const std::string& run_id) {
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    const HeldStep step = held_step(ranks, rank);
+    HeldStep step = held_step(ranks, rank);
+    step.header.run_id = run_id;
     FileWriter writer(step_path(folder, 0, rank));
     for (std::size_t i = 0; i < step.records.size(); ++i)
       writer.add(step.records[i], step.values[i].get());

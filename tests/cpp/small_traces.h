@@ -24,7 +24,8 @@ using Ranks = std::vector<std::vector<Recorded>>;
                                 bool declared);
 
 [[nodiscard]] HeldStep held_step(const Ranks& ranks, int rank);
-void write_trace(const std::filesystem::path& folder, const Ranks& ranks);
+void write_trace(const std::filesystem::path& folder, const Ranks& ranks,
+                 const std::string& run_id = "run");
 
 [[nodiscard]] std::string summary_of(const Report& report);
 

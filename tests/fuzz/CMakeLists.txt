@@ -4,7 +4,7 @@ set_target_properties(ttrace_fuzz PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SI
 target_compile_options(ttrace_fuzz PRIVATE -O0)
 target_compile_definitions(ttrace_fuzz PRIVATE TTRACE_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/cpp/data")
 target_include_directories(ttrace_fuzz PUBLIC . PRIVATE ../cpp ../../libttrace/store/src)
-target_link_libraries(ttrace_fuzz PUBLIC ttrace_commands)
+target_link_libraries(ttrace_fuzz PUBLIC ttrace_check)
 
 if(TTRACE_FUZZERS)
   foreach(name trace yaml)

@@ -1,7 +1,7 @@
 #include <stdexcept>
 
-#include "gate_file.h"
 #include "targets.h"
+#include "ttrace/gate_file.h"
 
 namespace ttrace::fuzz {
 namespace {

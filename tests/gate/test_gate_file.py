@@ -142,3 +142,8 @@ def test_without_a_file_the_error_says_what_to_do(project):
     refuses(project.check("--config", "absent.yaml"), "absent.yaml")
     refuses(project.check("--reference", "true"), "go together")
     refuses(project.check("--reference", "python", "train.py", "--candidate", "b"), "in quotes")
+
+
+def test_a_quote_that_is_never_closed_is_found_in_utf_16_too(project):
+    text = PLAIN.replace("train --tp 2", '"train --tp 2').replace("\n", "\r\n")
+    refuses(read(project, text.encode("utf-16")), "ttrace.yaml", "line 8:", "never closed")

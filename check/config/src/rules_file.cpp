@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "ttrace/yaml_file.h"
+#include "ttrace/quantities.h"
+#include "yaml_file.h"
 
 namespace ttrace {
 
@@ -54,8 +55,9 @@ class RulesParser {
   }
 
   void read_ignored(const YamlValue& body) {
-    if (body.text.starts_with('-') || body.text.find_first_of(", \n") != std::string::npos) {
-      file_.fail(body.line, fmt::format("YAML takes '{}' for one pattern", body.text),
+    const std::string& scalar = body.node.Scalar();  // Empty for a list.
+    if (scalar.starts_with('-') || scalar.find_first_of(", \n") != std::string::npos) {
+      file_.fail(body.line, fmt::format("YAML takes '{}' for one pattern", scalar),
                  "write a list as [a, b], or start each line with a dash and a space");
     }
     for (const auto& item : YamlFile::items(body))
@@ -64,20 +66,21 @@ class RulesParser {
 
   void read_waiver(const YamlValue& item) {
     Rules::Waiver waiver{.module = "*"};
-    bool narrowed = false;
+    bool has_target = false;
     for (const auto& field : file_.fields(item, {"module", "phase", "cause", "reason"})) {
+      const std::string& text = file_.text(field);
       if (field.key == "module") {
-        waiver.module = file_.text(field);
+        waiver.module = text;
       } else if (field.key == "reason") {
-        waiver.reason = file_.text(field);
+        waiver.reason = text;
       } else if (field.key == "phase") {
-        waiver.phase = parse_phase(file_.keyword(field, phase_names(), "phase"));
+        waiver.phase = parse_phase(file_.keyword(text, field.line, phase_names(), "phase"));
       } else {
-        waiver.cause = parse_cause(file_.keyword(field, cause_names(), "cause"));
+        waiver.cause = parse_cause(file_.keyword(text, field.line, cause_names(), "cause"));
       }
-      narrowed = narrowed || field.key == "module" || field.key == "cause";
+      has_target = has_target || field.key == "module" || field.key == "cause";
     }
-    if (!narrowed || waiver.reason.empty()) {
+    if (!has_target || waiver.reason.empty()) {
       file_.fail(item.line, "a waiver needs a module or a cause, and a reason",
                  "say what is waived, and why");
     }

@@ -1,33 +1,27 @@
-#include "ttrace/yaml_file.h"
+#include "yaml_file.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
 #include <set>
 
 #include "ttrace/input_file.h"
 #include "ttrace/limits.h"
+#include "ttrace/quantities.h"
 #include "ttrace/suggest.h"
-#include "yaml_text.h"
-#include "yaml_tree.h"
 
 namespace ttrace {
 namespace {
 
-using YamlKind = YamlValue::Kind;
-
-std::string as_keyword(const std::string& typed) {
-  std::string word = lower_case(typed);
-  std::ranges::replace_if(word, [](char letter) { return letter == '_' || letter == ' '; }, '-');
-  return word;
+/// yaml-cpp places a null node at whatever follows it, so the parent's line is used instead.
+YamlValue located(const YAML::Node& node, int parent_line) {
+  return {node, node.IsNull() ? parent_line : node.Mark().line + 1};
 }
 
 }  // namespace
 
-YamlFile::YamlFile(const std::string& text, std::string title) : title_(std::move(title)) {
-  root_ = parse_yaml(*this, plain_yaml(*this, text));
-}
+YamlFile::YamlFile(const std::string& bytes, std::string title)
+    : title_(std::move(title)), root_(located(load(bytes), 1)) {}
 
 std::string YamlFile::read(const std::filesystem::path& path) {
   return InputFile(path, InputFile::Origin::user).read(0, kLargestYaml + 1);
@@ -38,52 +32,68 @@ void YamlFile::fail(int line, const std::string& what, std::string help) const {
 }
 
 const std::string& YamlFile::text(const YamlValue& value) const {
-  if (value.kind == YamlKind::absent && !value.key.empty())
+  if (value.node.IsScalar()) return value.node.Scalar();
+  if (!value.node.IsNull()) fail(value.line, "expected one value", "put it in quotes");
+  if (!value.key.empty())
     fail(value.line, fmt::format("'{}' has no value", value.key), "write one after the colon");
-  if (value.kind == YamlKind::absent)
-    fail(value.line, "a key or an item from here on is empty or null",
-         "remove it, or put it in quotes");
-  if (value.kind != YamlKind::text) fail(value.line, "expected one value", "put it in quotes");
-  return value.text;
+  fail(value.line, "a key or an item from here on is empty or null",
+       "remove it, or put it in quotes");
 }
 
-const std::vector<YamlValue>& YamlFile::entries(const YamlValue& value,
-                                                const std::string& expected) const {
-  if (value.kind != YamlKind::map && value.kind != YamlKind::absent)
-    fail(value.line, "expected " + expected,
+// yaml-cpp keeps both of two equal keys, and takes `<<` for an ordinary one.
+std::vector<YamlValue> YamlFile::entries(const YamlValue& map, const std::string& expected) const {
+  if (!map.node.IsMap() && !map.node.IsNull())
+    fail(map.line, "expected " + expected,
          "write `key: value` lines, with a space after the colon");
-  return value.children;
+  std::vector<YamlValue> found;
+  std::vector<YamlValue> merged;
+  std::set<std::string> keys;
+  for (const auto& pair : map.node) {
+    const YamlValue key = located(pair.first, map.line);
+    const YamlValue entry{pair.second, located(pair.second, key.line).line, text(key), key.line};
+    if (!keys.insert(entry.key).second)
+      fail(key.line, fmt::format("'{}' stands twice", entry.key), "keep one");
+    if (entry.key == "<<") {
+      merged = items(entry);
+    } else {
+      found.push_back(entry);
+    }
+  }
+  for (const YamlValue& other : merged) {
+    for (const YamlValue& entry : entries(other, "a map to merge")) {
+      if (keys.insert(entry.key).second) found.push_back(entry);
+    }
+  }
+  return found;
 }
 
-std::vector<YamlValue> YamlFile::fields(const YamlValue& value,
+std::vector<YamlValue> YamlFile::fields(const YamlValue& map,
                                         const std::vector<std::string>& known) const {
-  auto found = entries(value, fmt::format("keys such as '{}'", known.front()));
-  std::set<std::string> seen;
+  auto found = entries(map, fmt::format("keys such as '{}'", known.front()));
+  std::set<std::string> keys;
   for (YamlValue& field : found) {
-    field.key = keyword({YamlKind::text, field.key_line, field.key}, known, "key here");
-    if (!seen.insert(field.key).second)
+    field.key = keyword(field.key, field.key_line, known, "key here");
+    if (!keys.insert(field.key).second)
       fail(field.key_line, fmt::format("'{}' stands twice", field.key), "keep one");
   }
   return found;
 }
 
-std::string YamlFile::keyword(const YamlValue& value, const std::vector<std::string>& known,
+std::string YamlFile::keyword(const std::string& typed, int line,
+                              const std::vector<std::string>& known,
                               const std::string& noun) const {
-  std::string word = as_keyword(text(value));
+  std::string word = lower_case(typed);
+  std::ranges::replace_if(word, [](char letter) { return letter == '_' || letter == ' '; }, '-');
   if (std::ranges::count(known, word) == 0)
-    fail(value.line, fmt::format("'{}' is no {}", value.text, noun), suggest(word, known));
+    fail(line, fmt::format("'{}' is no {}", typed, noun), suggest(word, known));
   return word;
 }
 
-std::vector<YamlValue> YamlFile::items(const YamlValue& value) {
-  if (value.kind == YamlKind::absent || value.kind == YamlKind::list) return value.children;
-  return {value};
-}
-
-std::string lower_case(std::string text) {
-  for (char& letter : text)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return text;
+std::vector<YamlValue> YamlFile::items(const YamlValue& list) {
+  if (list.node.IsScalar() || list.node.IsMap()) return {list};
+  std::vector<YamlValue> found;
+  for (const auto& item : list.node) found.push_back(located(item, list.line));
+  return found;
 }
 
 }  // namespace ttrace

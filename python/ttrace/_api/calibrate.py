@@ -68,11 +68,11 @@ def calibrate(
     _check_callable(step)
     chosen = step_range(steps)
     selection = Selection(include, exclude, level)
-    Model(model)  # Refuses what is no model.
+    Model(model)  # Raises if it is not a model.
     others = restore if isinstance(restore, (list, tuple)) else [restore]
     snapshot = Snapshot([model, *([] if optimizer is None else [optimizer]), *others])
 
-    def repeat(folder: Path) -> None:
+    def run_steps(folder: Path) -> None:
         session = open_session(folder, None)
         try:
             with snapshot.keeping_optimizers():
@@ -83,27 +83,32 @@ def calibrate(
             snapshot.restore()
         wait_for_ranks(session)
 
-    # The first rank does the measuring. It sends the others each folder, and then the outcome.
+    # Rank 0 drives the calibration. It broadcasts the folder of each run, and at the end its error
+    # or None.
     if world()[0] > 0:
-        while isinstance(order := from_first_rank(None), Path):
-            repeat(order)
-        if order is not None:
-            raise order
+        while isinstance(message := from_first_rank(None), Path):
+            run_steps(message)
+        if message is not None:
+            raise message
         return
 
-    others_wait = True
+    others_idle = True
 
-    def lead(folder: Path) -> None:
-        nonlocal others_wait
-        others_wait = False
-        repeat(from_first_rank(folder))
-        others_wait = True
+    def run_on_all_ranks(_command: str, folder: Path, _log: Path | None) -> bool:
+        nonlocal others_idle
+        others_idle = False
+        run_steps(from_first_rank(folder))
+        others_idle = True
+        return True
 
+    launcher = _core.Launcher(run_on_all_ranks, None)
     dtype = None if candidate_dtype is None else str(candidate_dtype).removeprefix("torch.")
     try:
-        _core.calibrate(Path(path).absolute(), shlex.join(sys.argv), chosen, dtype, overwrite, lead)
+        _core.calibrate(
+            Path(path).absolute(), shlex.join(sys.argv), chosen, dtype, overwrite, launcher
+        )
     except TraceError as problem:
-        if others_wait:
+        if others_idle:
             from_first_rank(problem)
         raise
     from_first_rank(None)

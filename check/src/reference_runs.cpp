@@ -1,0 +1,195 @@
+#include "reference_runs.h"
+
+#include <fmt/format.h>
+
+#include "ttrace/trace.h"
+
+namespace ttrace {
+namespace {
+
+namespace fs = std::filesystem;
+using Mode = Calibration::Mode;
+
+/// The subfolder of a recording that holds its calibration for each dtype.
+constexpr std::string_view kCalibrations = "calibrations";
+
+fs::path key_file(const fs::path& recording) { return recording.string() + ".key"; }
+
+std::string run_line(const fs::path& recording) {
+  return fmt::format("run {}\n", read_run(recording).value_or(Run()).id);
+}
+
+std::string step_list(const fs::path& recording) {
+  return fmt::format("step {}\n", fmt::join(Trace(recording).steps(), ", "));
+}
+
+fs::path active_calibration(const fs::path& recording, Mode mode) {
+  return recording / (mode == Mode::plain ? kCalibrationFile : kIsolatedCalibrationFile);
+}
+
+fs::path stored_calibration(const fs::path& recording, DType candidate_dtype, Mode mode) {
+  return recording / kCalibrations /
+         fmt::format("{}{}.json", to_string(coarser(traits_of(recording).format, candidate_dtype)),
+                     mode == Mode::plain ? "" : "-isolated");
+}
+
+/// The recordings of this name that earlier checks kept, newest first.
+auto kept_recordings(const fs::path& runs, const fs::path& name) {
+  std::multimap<fs::file_time_type, fs::path, std::greater<>> by_age;
+  for (const auto& check : fs::directory_iterator(runs)) {
+    std::error_code error;
+    const auto time = fs::last_write_time(key_file(check.path() / name), error);
+    if (!error) by_age.emplace(time, check.path() / name);
+  }
+  return by_age;
+}
+
+/// No file of a trace is ever changed in place, so two checks can share one, and either's folder
+/// can be deleted.
+void link_or_copy(const fs::path& from, const fs::path& to) {
+  std::error_code error;
+  fs::create_hard_link(from, to, error);
+  if (error) fs::copy_file(from, to);
+}
+
+/// Throws if the kept recording is not whole, or not the one that its key was written for.
+void link_recording(const fs::path& kept, const fs::path& folder, const std::string& contents) {
+  fs::create_directories(folder / kCalibrations);
+  for (const auto& entry : fs::directory_iterator(kept)) {
+    const std::string name = entry.path().filename().string();
+    if (name == kRunFile || (is_trace_file(name) && name.starts_with("step")))
+      link_or_copy(entry.path(), folder / name);
+  }
+  if (!contents.starts_with(run_line(folder)))
+    throw Error("it no longer holds the run that was kept", {}, "");
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(kept / kCalibrations, ignored)) {
+    if (entry.path().extension() != ".json") continue;
+    const auto mode =
+        entry.path().stem().string().ends_with("-isolated") ? Mode::isolated : Mode::plain;
+    write_text(active_calibration(folder, mode), read_text(entry.path()));
+    std::ignore = Calibration::load(folder, mode);
+    fs::rename(active_calibration(folder, mode), folder / kCalibrations / entry.path().filename());
+  }
+  const Trace trace(folder);
+  for (const int step : trace.steps()) {
+    for (const TraceFile& file : trace.open(step)) file.verify();
+  }
+  if (contents != run_line(folder) + step_list(folder)) throw Error("a step is missing", {}, "");
+  fs::copy_file(kept.string() + ".log", folder.string() + ".log", ignored);
+}
+
+}  // namespace
+
+ReferenceRuns::ReferenceRuns(const Gate& gate, const fs::path& folder, Recorder& recorder)
+    : gate_(gate),
+      recorder_(recorder),
+      plain_{.command = {"sh", "-c", gate.reference.command},
+             .folder = folder / "reference",
+             .log = folder / "reference.log",
+             .run = {.steps = gate.steps, .stops = true},
+             .timeout = gate.reference.timeout} {
+  if (!gate.reference.depends_on.empty())
+    fingerprint_ = Fingerprint::take(gate, folder, recorder.launcher());
+  reused_from_ = reuse_or_record(plain_);
+}
+
+template <typename Work>
+void ReferenceRuns::unless_failed_before(const fs::path& result, Work work) {
+  if (failures_.contains(result)) throw Error(failures_.at(result));
+  try {
+    work();
+  } catch (const Error& error) {
+    failures_.emplace(result, error.problem());
+    throw;
+  }
+}
+
+const Recording& ReferenceRuns::without_dropout() {
+  if (!without_dropout_) {
+    Recording recording = plain_.follow_up("no-dropout");
+    recording.run.without_dropout = true;
+    unless_failed_before(recording.folder, [&] { reuse_or_record(recording); });
+    without_dropout_ = std::move(recording);
+  }
+  return *without_dropout_;
+}
+
+/// A key is the fingerprint, an empty line, and the run's id and the steps that were recorded.
+fs::path ReferenceRuns::reuse(const Recording& recording) const {
+  const std::string wanted = fingerprint_->text() + "\n";
+  std::string why_not;
+  for (const auto& [time, kept] : kept_recordings(gate_.folder, recording.folder.filename())) {
+    std::string why;
+    try {
+      const std::string key = read_text(key_file(kept));
+      if (key.starts_with(wanted)) {
+        link_recording(kept, recording.folder, key.substr(wanted.size()));
+        return kept;
+      }
+      why = fingerprint_->change_since(key);
+    } catch (const std::runtime_error& error) {
+      const std::string_view what = error.what();
+      why = fmt::format("it is damaged ({})", what.substr(0, what.find('\n')));
+      fs::remove_all(recording.folder);
+    }
+    if (why_not.empty()) why_not = fmt::format("not reusing {}: {}", kept.string(), why);
+  }
+  if (!why_not.empty()) recorder_.launcher().print(why_not);
+  return {};
+}
+
+fs::path ReferenceRuns::reuse_or_record(const Recording& recording) {
+  fs::path kept = fingerprint_ && gate_.reuse ? reuse(recording) : fs::path();
+  if (kept.empty()) {
+    recorder_.set_status("recording " + recording.folder.string());
+    recorder_.record(recording);
+  } else {
+    recorder_.launcher().print(
+        fmt::format("reusing {}: its command, files and libraries are unchanged", kept.string()));
+  }
+  write_key(recording);
+  return kept;
+}
+
+void ReferenceRuns::write_key(const Recording& recording) {
+  if (!fingerprint_) return;
+  auto why = fingerprint_->why_stale(gate_, recording.folder);
+  if (last_step(recording.folder) + 1 < recording.run.steps.end)
+    why = "it ended before the last of `steps`";
+  if (why) {
+    recorder_.launcher().print("the reference is not kept: " + *why);
+    fs::remove(key_file(recording.folder));
+    fingerprint_.reset();
+    return;
+  }
+  write_text(key_file(recording.folder),
+             fmt::format("{}\n{}{}", fingerprint_->text(), run_line(recording.folder),
+                         step_list(recording.folder)));
+}
+
+int ReferenceRuns::calibration_jobs(const Recording& recording, DType candidate_dtype, Mode mode) {
+  return fs::exists(stored_calibration(recording.folder, candidate_dtype, mode))
+             ? 0
+             : Calibration::runs_for(mode);
+}
+
+void ReferenceRuns::calibrate(const Recording& recording, DType candidate_dtype, Mode mode) {
+  const fs::path stored = stored_calibration(recording.folder, candidate_dtype, mode);
+  const fs::path active = active_calibration(recording.folder, mode);
+  if (fs::exists(stored)) {
+    write_text(active, read_text(stored));
+    return;
+  }
+  unless_failed_before(stored, [&] { recorder_.calibrate(recording, candidate_dtype, mode); });
+  write_key(recording);
+  fs::create_directory(stored.parent_path());
+  write_text(stored, read_text(active));
+}
+
+void ReferenceRuns::deactivate_calibration(const Recording& recording) {
+  for (const auto mode : {Mode::plain, Mode::isolated})
+    fs::remove(active_calibration(recording.folder, mode));
+}
+
+}  // namespace ttrace

@@ -1,0 +1,206 @@
+#include "staged_check.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace ttrace {
+namespace {
+
+namespace fs = std::filesystem;
+using Mode = Calibration::Mode;
+
+std::set<std::string> blamed_modules(const Report& report) {
+  std::set<std::string> modules;
+  for (const Finding& finding : report.findings) {
+    if (finding.phase == Phase::forward || finding.phase == Phase::backward)
+      modules.insert(finding.module);
+  }
+  return modules;
+}
+
+}  // namespace
+
+StagedCheck::StagedCheck(const Gate::Candidate& request, fs::path folder, ReferenceRuns& references,
+                         Recorder& recorder)
+    : request_(request),
+      folder_(std::move(folder)),
+      references_(references),
+      recorder_(recorder),
+      reference_(&references.plain()),
+      candidate_{.command = {"sh", "-c", request.command},
+                 .folder = folder_ / "candidate",
+                 .log = folder_ / "candidate.log",
+                 .run = reference_->run,
+                 .rules = request.options.rules,
+                 .timeout = request.timeout} {}
+
+Report StagedCheck::reach_verdict() {
+  try {
+    run_stages();
+  } catch (const Error& error) {
+    report_ = {.problem = error.problem()};
+  }
+  return std::move(report_);
+}
+
+void StagedCheck::run_stages() {
+  recorder_.set_status("recording " + candidate_.folder.string());
+  recorder_.record(candidate_);
+  // Uncalibrated at first, so that no jobs are spent on runs that cannot be compared.
+  ReferenceRuns::deactivate_calibration(*reference_);
+  compare_runs();
+  if (report_.remedy == Remedy::load_weights && !load_weights()) return;
+  const fs::path plain_reference = reference_->folder;
+  const auto with_dropout = turn_off_dropout();
+  if (report_.verdict == Verdict::incomparable && report_.remedy != Remedy::replay_choices) return;
+  if (request_.calibrate) calibrate();
+  if (report_.remedy == Remedy::replay_choices) replay_routing();
+  if (report_.verdict == Verdict::match && with_dropout) {
+    audit_dropout(report_, plain_reference, *with_dropout, request_.options);
+    if (report_.audited_masks == 0)
+      notes_.emplace_back("with dropout on, no mask could be audited");
+  } else {
+    should_narrow_ = request_.narrow && !blamed_modules(report_).empty();
+  }
+}
+
+void StagedCheck::start_follow_up(const std::string& suffix, const std::string& why) {
+  candidate_ = candidate_.follow_up(suffix);
+  recorder_.set_status(fmt::format("{}; recording {}", why, candidate_.folder.string()));
+}
+
+void StagedCheck::compare_runs() {
+  recorder_.set_status("comparing");
+  report_ = compare(reference_->folder, candidate_.folder, request_.options);
+}
+
+bool StagedCheck::load_weights() {
+  start_follow_up("loaded", "the starting weights are unrelated");
+  candidate_.weights_from = reference_->folder;
+  try {
+    recorder_.record(candidate_);
+  } catch (const Error& error) {
+    notes_.push_back("loading the reference's weights failed: " + std::string(error.what()));
+    return false;
+  }
+  compare_runs();
+  return true;
+}
+
+/// Returns the candidate's trace with dropout on, if it recorded one with dropout off. If only one
+/// run has dropout, that is a real difference, so it stays on.
+std::optional<fs::path> StagedCheck::turn_off_dropout() {
+  if (report_.verdict == Verdict::match || !traits_of(reference_->folder).has_dropout ||
+      (report_.verdict == Verdict::incomparable && report_.remedy == Remedy::none)) {
+    return std::nullopt;
+  }
+  if (!traits_of(candidate_.folder).has_dropout) return std::nullopt;
+  fs::path with_dropout = candidate_.folder;
+  reference_ = &references_.without_dropout();
+  ReferenceRuns::deactivate_calibration(*reference_);
+  start_follow_up("no-dropout", "dropout masks differ between layouts");
+  candidate_.run.without_dropout = true;
+  recorder_.record(candidate_);
+  compare_runs();
+  notes_.emplace_back("the tensors were compared with dropout turned off in both runs");
+  return with_dropout;
+}
+
+void StagedCheck::calibrate() {
+  const DType dtype = traits_of(candidate_.folder).format;
+  const int cost = ReferenceRuns::calibration_jobs(*reference_, dtype, Mode::plain);
+  const int replays = report_.remedy == Remedy::replay_choices ? 1 : 0;
+  if (cost > 0 && !recorder_.can_launch(cost + replays)) {
+    notes_.push_back(fmt::format(
+        "max-jobs left no room for {} calibration runs, so smaller faults may have passed", cost));
+    return;
+  }
+  references_.calibrate(*reference_, dtype, Mode::plain);
+  calibrated_ = true;
+  compare_runs();
+}
+
+void StagedCheck::replay_routing() {
+  const fs::path earlier = candidate_.folder;
+  start_follow_up("routed", "routing differs at ties");
+  report_ = recorder_.record_with_substitutes(candidate_, reference_->folder, earlier,
+                                              Substitution::choices, request_.options);
+}
+
+/// The verdict is known already, so a run that fails here only adds a note.
+void StagedCheck::narrow_down(Report& report) {
+  try {
+    if (should_narrow_) isolate(report);
+  } catch (const Error& error) {
+    notes_.push_back("narrowing it down failed: " + std::string(error.what()));
+  }
+  report.notes.insert(report.notes.end(), notes_.begin(), notes_.end());
+}
+
+void StagedCheck::isolate(Report& report) {
+  const DType dtype = traits_of(candidate_.folder).format;
+  const int cost =
+      calibrated_ ? ReferenceRuns::calibration_jobs(*reference_, dtype, Mode::isolated) : 0;
+  if (!has_room(cost + 1, "isolate the modules")) return;
+  ReferenceRuns::deactivate_calibration(*reference_);
+  if (calibrated_) {
+    for (const Mode mode : {Mode::plain, Mode::isolated})
+      references_.calibrate(*reference_, dtype, mode);
+  }
+  const int end = report.findings.front().step + 1;
+  CompareOptions options = request_.options;
+  options.steps = {candidate_.run.steps.begin, end};
+  const fs::path earlier = candidate_.folder;
+  candidate_.run.ops = candidate_names(blamed_modules(report));
+  start_follow_up("isolated", "narrowing it down");
+  candidate_.run.steps.end = end;
+  Report found = recorder_.record_with_substitutes(candidate_, reference_->folder, earlier,
+                                                   Substitution::activations, options);
+  if (found.verdict != Verdict::diverged) {
+    notes_.emplace_back("the fault did not show when each module ran on the reference's tensors");
+    return;
+  }
+  report = std::move(found);
+  find_op(report, options);
+}
+
+/// Records the blamed modules' ops in the reference, and in the candidate unless it has them.
+void StagedCheck::find_op(Report& report, CompareOptions options) {
+  Recording with_ops = reference_->follow_up("ops");
+  with_ops.folder = folder_ / with_ops.folder.filename();
+  with_ops.log = with_ops.folder.string() + ".log";
+  with_ops.run.steps.end = options.steps->end;
+  with_ops.run.ops = blamed_modules(report);
+  const auto ops = candidate_names(with_ops.run.ops);
+  const bool has_ops = std::ranges::includes(candidate_.run.ops, ops);
+  if (with_ops.run.ops.empty() || !has_room(has_ops ? 1 : 2, "look for the op")) return;
+  if (!has_ops) {
+    candidate_.run.ops = ops;
+    candidate_.overwrite = true;
+    recorder_.record_with_substitutes(candidate_, reference_->folder, candidate_.folder,
+                                      Substitution::activations, options);
+  }
+  recorder_.set_status("looking for the op; recording " + with_ops.folder.string());
+  recorder_.record(with_ops);
+  options.reference_ops = with_ops.folder;
+  Report found = compare(reference_->folder, candidate_.folder, options);
+  if (found.verdict == Verdict::diverged) report = std::move(found);
+}
+
+bool StagedCheck::has_room(int jobs, std::string_view purpose) {
+  if (recorder_.can_launch(jobs)) return true;
+  notes_.push_back(fmt::format("max-jobs left no room to {}", purpose));
+  return false;
+}
+
+std::set<std::string> StagedCheck::candidate_names(const std::set<std::string>& modules) const {
+  std::set<std::string> names = traits_of(candidate_.folder).modules;
+  names.emplace("");
+  std::erase_if(names, [&](const std::string& name) {
+    return !modules.contains(request_.options.rules.rename(name));
+  });
+  return names;
+}
+
+}  // namespace ttrace
