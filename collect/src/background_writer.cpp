@@ -86,8 +86,8 @@ void BackgroundWriter::stop() {
 
 void BackgroundWriter::write(Item& item) {
   try {
-    if (item.piece) return file_->write(item.record, item.offset, *item.piece);
-    file_->list(std::move(item.record));
+    if (item.piece) return file_->write_piece(item.record, item.offset, *item.piece);
+    file_->add_to_index(std::move(item.record));
   } catch (...) {
     failure_ = std::current_exception();
     dropping_ = true;

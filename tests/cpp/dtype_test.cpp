@@ -91,7 +91,7 @@ TEST(RoundTo, LeavesNonFiniteValuesAlone) {
   EXPECT_TRUE(std::isnan(round_to(DType::e4m3, std::nan(""))));
 }
 
-TEST(NumberFormat, ConstantsAreThoseOfItsBitPatterns) {
+TEST(DTypes, ConstantsAreThoseOfItsBitPatterns) {
   for (const DType dtype : kSmallFloats) {
     SCOPED_TRACE(to_string(dtype));
     const auto& table = magnitudes(dtype);
@@ -103,13 +103,13 @@ TEST(NumberFormat, ConstantsAreThoseOfItsBitPatterns) {
   EXPECT_EQ(epsilon(DType::i64), 0);
 }
 
-TEST(NumberFormat, TheCoarserOfTwoHasFewerFractionBits) {
+TEST(DTypes, TheCoarserOfTwoHasFewerFractionBits) {
   EXPECT_EQ(coarser(DType::f16, DType::bf16), DType::bf16);
   EXPECT_EQ(coarser(DType::e5m2, DType::e4m3), DType::e5m2);
   EXPECT_EQ(coarser(DType::i64, DType::f64), DType::f64);
 }
 
-TEST(NumberFormat, GoesByTheNameThatTorchUses) {
+TEST(DTypes, GoesByTheNameThatTorchUses) {
   for (const char* name : {"float64", "float32", "float16", "bfloat16", "float8_e4m3fn",
                            "float8_e5m2", "int64", "int32", "int16", "int8", "uint8", "bool"}) {
     EXPECT_EQ(to_string(parse_dtype(name).value()), name);

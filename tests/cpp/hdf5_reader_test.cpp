@@ -8,9 +8,10 @@
 #include "checks.h"
 #include "reader/hdf5_object.h"
 #include "scratch_folder.h"
+#include "ttrace/difference.h"
 #include "ttrace/run.h"
 #include "ttrace/store.h"
-#include "ttrace/trace_file.h"
+#include "ttrace/trace.h"
 
 namespace ttrace::test {
 namespace {
@@ -123,6 +124,70 @@ TEST(Hdf5Reader, NoticesAFlipInEveryByteThatTheLibraryReads) {
   }
   EXPECT_GT(unnoticed, 0);  // The padding.
   EXPECT_TRUE(as_the_library_reads(path) == before);
+}
+
+const std::filesystem::path kHdf5Samples = TTRACE_TEST_DATA;
+
+// It is format1.h5 with one bit flipped in the address of the root's attribute heap, and the root's
+// checksum renewed. `h5dump -H` of libhdf5 1.10.8 ends in a segmentation fault on it.
+TEST(Hdf5Reader, RefusesByNameAFileThatCrashesTheLibrary) {
+  const auto path = kHdf5Samples / "crashes-libhdf5.h5";
+  EXPECT_TRUE(mentions(refusal([&] { return TraceFile(path); }), path));
+}
+
+/// Whether two files have the same header, tables and values.
+bool read_alike(const TraceFile& a, const TraceFile& b) {
+  const auto key = [](const TraceFile& file) {
+    return std::tuple(file.digest(), file.header().step, file.header().rank,
+                      file.header().world_size, file.records().size());
+  };
+  if (key(a) != key(b)) return false;
+  for (std::size_t row = 0; row < a.records().size(); ++row) {
+    const Entry& record = a.records()[row];
+    if (record.bytes() == 0) continue;
+    const Sums sums = difference(a.values(record), b.values(b.records()[row]), record.range.size());
+    if (sums.dd != 0 || sums.non_finite != 0) return false;
+  }
+  return true;
+}
+
+// Made by `h5repack format1.h5 repacked.h5`, with libhdf5 1.10.8.
+TEST(Hdf5Reader, FindsTheValuesThatH5repackMovedAndLeftUnaligned) {
+  const TraceFile repacked(kHdf5Samples / "repacked.h5");
+  repacked.verify();
+  EXPECT_TRUE(read_alike(repacked, TraceFile(kHdf5Samples / "format1.h5")));
+  EXPECT_TRUE(std::ranges::any_of(repacked.records(), [](const Entry& record) {
+    return record.offset % size_of(record.dtype) != 0;
+  }));
+}
+
+// Made from format1/candidate/step1-rank1.h5. No checksum guards its superblock, its groups or the
+// root's attributes, which `Trace` checks against the file's name and the other ranks' files.
+TEST(Hdf5Reader, NeverReadsOtherContentFromARepackedFileWithAFlippedBit) {
+  const ScratchFolder folder;
+  const auto path = step_path(folder.path(), 1, 1);
+  const TraceFile original(kHdf5Samples / "repacked-step.h5");
+  const std::string bytes = read_text(original.path());
+  write_text(path, bytes);
+  std::filesystem::copy(step_path(kHdf5Samples / "format1/candidate", 1, 0), folder.path());
+  std::fstream stream(path, std::ios::in | std::ios::out | std::ios::binary);
+  int refused = 0;
+  for (std::size_t at = 0; at < bytes.size(); at += at < 2048 ? 1 : 13) {
+    const auto put = [&](int byte) {
+      stream.seekp(static_cast<std::streamoff>(at)).put(static_cast<char>(byte)).flush();
+    };
+    put(bytes[at] ^ (1 << (at % 7)));
+    try {
+      const TraceFile file = Trace(folder.path()).open(1).at(1);
+      file.verify();
+      ASSERT_TRUE(read_alike(file, original)) << "byte " << at;
+    } catch (const Error& error) {
+      ASSERT_TRUE(mentions(error.what(), path)) << "byte " << at;
+      ++refused;
+    }
+    put(bytes[at]);
+  }
+  EXPECT_GT(refused, 1000);
 }
 
 }  // namespace

@@ -38,8 +38,8 @@ class BackgroundWriter final : public Sink {
   void drain();
   void stop();
 
-  std::optional<PieceWriter> file_;  ///< Used by the writer thread. Reset after a failure.
-  std::exception_ptr failure_;       ///< Set by the writer thread.
+  std::optional<FileWriter> file_;  ///< Used by the writer thread. Reset after a failure.
+  std::exception_ptr failure_;      ///< Set by the writer thread.
   std::atomic<bool> dropping_ = false;
 
   std::int64_t capacity_;

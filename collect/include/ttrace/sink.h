@@ -7,7 +7,7 @@
 
 #include "ttrace/checksum.h"
 #include "ttrace/held_step.h"
-#include "ttrace/piece_writer.h"
+#include "ttrace/store.h"
 
 namespace ttrace {
 

@@ -20,14 +20,14 @@ namespace ttrace::HWY_NAMESPACE {
 namespace {
 
 /// Shorter rows are quicker to widen many at a time.
-constexpr std::int64_t kShortestFloatRow = 16;
+constexpr std::int64_t kMinFloatRow = 16;
 
 RunTotal add_rows(const Operands& operands, const RowRun& run, Sums* row) {
   if (operands.reference.size() > 1 || operands.candidate.size() > 1 || !operands.guides.empty() ||
-      operands.round_reference || operands.fill_limit || run.row_length < kShortestFloatRow) {
+      operands.round_reference || operands.fill_limit || run.row_length < kMinFloatRow) {
     return add_rows_in_double(operands, run, row);
   }
-  FloatPath floats(operands.reference.front(), operands.candidate.front(), is_direct(operands));
+  FloatPath floats(operands.reference.front(), operands.candidate.front(), is_plain_pair(operands));
   if (!floats.usable()) return add_rows_in_double(operands, run, row);
 
   Sums total;
@@ -35,8 +35,8 @@ RunTotal add_rows(const Operands& operands, const RowRun& run, Sums* row) {
   for (std::int64_t at = 0; at < run.size; row_end += run.row_length, ++row) {
     Sums sums;
     for (const std::int64_t end = std::min(row_end, run.size); at < end;) {
-      // The last block takes in a rest that would not fill a vector.
-      const std::int64_t size = end - at < kFloatBlock + kShortestFloatRow ? end - at : kFloatBlock;
+      // The last block absorbs a remainder that would not fill a vector.
+      const std::int64_t size = end - at < kFloatBlock + kMinFloatRow ? end - at : kFloatBlock;
       const RowRun block{run.reference + at, run.candidate + at, size, size};
       if (!floats.add(block.reference, block.candidate, static_cast<std::size_t>(size), sums)) {
         Sums exact;
@@ -72,10 +72,10 @@ RunTotal add_row_differences(const Operands& operands, const RowRun& run, std::s
 }
 
 Sums difference(Values reference, Values candidate, std::int64_t count, double scale) {
-  const Addend ours{reference};
-  const Addend theirs{candidate, scale};
+  const Addend left{reference};
+  const Addend right{candidate, scale};
   Sums sums;
-  add_row_differences({{&ours, 1}, {&theirs, 1}}, {.size = count, .row_length = count}, {&sums, 1});
+  add_row_differences({{&left, 1}, {&right, 1}}, {.size = count, .row_length = count}, {&sums, 1});
   return sums;
 }
 
@@ -91,8 +91,8 @@ bool all_finite(Values values, std::int64_t count) {
   return HWY_DYNAMIC_DISPATCH(values_are_finite)(values, count);
 }
 
-bool fits_format(Values values, std::int64_t count, DType format) {
-  return HWY_DYNAMIC_DISPATCH(values_fit)(values, count, format);
+bool fits_format(Values values, std::int64_t count, DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(values_fit)(values, count, dtype);
 }
 
 }  // namespace ttrace

@@ -1,4 +1,4 @@
-// Compares any operands in double precision. Read once for each instruction set.
+// Compares any operands in double precision. Included once per instruction set.
 #if defined(TTRACE_DOUBLE_PATH_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TTRACE_DOUBLE_PATH_INL_H
 #undef TTRACE_DOUBLE_PATH_INL_H
@@ -15,15 +15,15 @@ HWY_BEFORE_NAMESPACE();
 namespace ttrace::HWY_NAMESPACE {
 namespace {
 
-/// Whether masks and the largest integers get their special treatment.
-inline bool is_direct(const Operands& operands) {
+/// One tensor against one tensor. Only then are masks and integers beyond 2^53 treated specially.
+inline bool is_plain_pair(const Operands& operands) {
   return operands.reference.size() == 1 && operands.candidate.size() == 1 &&
          operands.reference.front().weight == 1 && operands.guides.empty() &&
          !operands.round_reference;
 }
 
-/// `size` must be a multiple of twice the lanes. With `kFinite`, a value that is not shows in the
-/// sums.
+/// `size` must be a multiple of twice the lanes. With `kFinite` nothing is checked, so a NaN or an
+/// infinity makes the sums non-finite.
 template <bool kFinite>
 HWY_INLINE Sums sum_vectors(const double* rs, const double* cs, std::size_t size) {
   const Doubles tag;
@@ -77,8 +77,8 @@ inline Sums compare_doubles(std::span<const double> reference, std::span<const d
 }
 
 /// Widens a sum, and pads it with zeros to whole vectors.
-inline void stage(std::span<const Addend> addends, std::int64_t index, std::size_t size, bool masks,
-                  Chunk& out) {
+inline void widen_sum(std::span<const Addend> addends, std::int64_t index, std::size_t size,
+                      bool masks, Chunk& out) {
   for (std::size_t k = 0; k < addends.size(); ++k) {
     const auto& [values, weight] = addends[k];
     widen_into(values, index, size, {weight, masks ? mask_limit(values.dtype) : kNaN, k > 0},
@@ -99,22 +99,23 @@ inline std::int64_t drop_disagreeing(std::span<const GuidePair> guides, std::int
                                      std::int64_t c_index, std::size_t size, Chunk& rs, Chunk& cs) {
   const Doubles tag;
   // NOLINTBEGIN(*-member-init): filled before they are read
-  HWY_ALIGN Chunk ours;
-  HWY_ALIGN Chunk theirs;
+  HWY_ALIGN Chunk reference_moment;
+  HWY_ALIGN Chunk candidate_moment;
   HWY_ALIGN Chunk kept;
   // NOLINTEND(*-member-init)
   // Candidates that are not finite always stay, so this keeps the padding out of the count.
   for (std::size_t i = size; i % kDoubleLanes != 0; ++i) cs[i] = kNaN;
   std::size_t dropped = 0;
   for (const GuidePair& guide : guides) {
-    stage(std::array{Addend{guide.reference}}, r_index, size, false, ours);
-    stage(std::array{Addend{guide.candidate, guide.scale}}, c_index, size, false, theirs);
+    widen_sum(std::array{Addend{guide.reference}}, r_index, size, false, reference_moment);
+    widen_sum(std::array{Addend{guide.candidate, guide.scale}}, c_index, size, false,
+              candidate_moment);
     const auto agreement = hn::Set(tag, guide.agreement);
     const bool first = &guide == &guides.front();
     const bool last = &guide == &guides.back();
     for (std::size_t i = 0; i < size; i += kDoubleLanes) {
-      const auto expected = hn::Load(tag, &ours[i]);
-      const auto gap = hn::Abs(hn::Sub(hn::Load(tag, &theirs[i]), expected));
+      const auto expected = hn::Load(tag, &reference_moment[i]);
+      const auto gap = hn::Abs(hn::Sub(hn::Load(tag, &candidate_moment[i]), expected));
       auto keep = hn::Le(gap, hn::Mul(agreement, hn::Abs(expected)));
       if (!first) keep = hn::And(keep, hn::MaskFromVec(hn::Load(tag, &kept[i])));
       if (!last) {
@@ -144,11 +145,11 @@ inline std::int64_t drop_fills(double limit, std::size_t size, Chunk& rs, Chunk&
 /// As `add_row_differences`. The run is widened in chunks, whatever its rows are.
 HWY_NOINLINE inline RunTotal add_rows_in_double(const Operands& operands, const RowRun& run,
                                                 Sums* row) {
-  const bool direct = is_direct(operands);
+  const bool plain_pair = is_plain_pair(operands);
   const Values reference = operands.reference.front().values;
   const Values candidate = operands.candidate.front().values;
   const bool wide_integers =
-      direct && reference.dtype == DType::i64 && candidate.dtype == DType::i64;
+      plain_pair && reference.dtype == DType::i64 && candidate.dtype == DType::i64;
   std::optional<Rounding<Doubles>> rounding;
   if (operands.round_reference && Rounding<Doubles>::changes_values(*operands.round_reference)) {
     rounding = Rounding<Doubles>(*operands.round_reference);
@@ -164,8 +165,8 @@ HWY_NOINLINE inline RunTotal add_rows_in_double(const Operands& operands, const 
     const auto size = static_cast<std::size_t>(std::min(kChunk, run.size - at));
     const std::int64_t r_index = run.reference + at;
     const std::int64_t c_index = run.candidate + at;
-    stage(operands.reference, r_index, size, direct, rs);
-    stage(operands.candidate, c_index, size, direct, cs);
+    widen_sum(operands.reference, r_index, size, plain_pair, rs);
+    widen_sum(operands.candidate, c_index, size, plain_pair, cs);
     if (rounding) round_chunk(*rounding, size, rs);
     if (!operands.guides.empty()) {
       count -= drop_disagreeing(operands.guides, r_index, c_index, size, rs, cs);

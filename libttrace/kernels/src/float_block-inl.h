@@ -1,4 +1,4 @@
-// Compares one block of two tensors in FP32. Read once for each instruction set.
+// Compares one block of two tensors in FP32. Included once per instruction set.
 #if defined(TTRACE_FLOAT_BLOCK_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TTRACE_FLOAT_BLOCK_INL_H
 #undef TTRACE_FLOAT_BLOCK_INL_H
@@ -16,16 +16,16 @@ namespace {
 
 /// Few enough elements for FP32 sums to keep six digits.
 constexpr std::int64_t kFloatBlock = 1024;
-/// In a sum above this, the squares that underflowed do not matter, even if they were flushed to 0.
-constexpr float kLeastSum = 0x1p-96F;
+/// In a sum above this, squares that underflowed or were flushed to 0 are negligible.
+constexpr float kUnderflowLimit = 0x1p-96F;
 
-/// What a block does to its values first. Each kind includes the one before, and takes longer.
-enum class Care { none, scales, masks };
-struct Treatment {
+/// What is applied to the values before they are compared. `masks` also scales, and is slowest.
+enum class Preprocess { none, scales, masks };
+struct BlockOptions {
   float reference_mask = 0;  ///< See `mask_limit`.
   float candidate_mask = 0;
   float gain = 1;  ///< Multiplies the reference. A power of two.
-  /// The candidate's factor in two parts, since its rounding would show as a bias.
+  /// The candidate's factor as a high and a low part: rounded to one float, it would add a bias.
   float factor = 1;
   float factor_rest = 0;
 };
@@ -34,39 +34,39 @@ struct BlockSums {
   float dd;
   float dr;
   float rr;
-  bool vanished;   ///< Squares of values that are not 0 were lost.
-  bool lone_mask;  ///< An element is masked on one side only.
+  bool underflowed;     ///< The squares of some nonzero values were lost.
+  bool one_sided_mask;  ///< An element is masked on one side only.
 };
 
-template <Care kCare>
+template <Preprocess kPreprocess>
 class FloatAccumulator {
  public:
   using Vector = hn::Vec<Floats>;
 
-  HWY_INLINE explicit FloatAccumulator(const Treatment& treatment)
-      : treatment_(treatment),
+  HWY_INLINE explicit FloatAccumulator(const BlockOptions& options)
+      : options_(options),
         first_(zero_sums(Floats())),
         second_(first_),
         any_d_(hn::Zero(Floats())),
         any_r_(any_d_),
-        lone_(hn::FirstN(Floats(), 0)) {}
+        one_sided_(hn::FirstN(Floats(), 0)) {}
 
-  /// Two sets of sums take turns, so that no addition waits for the one before.
+  /// Two accumulators alternate, to hide the latency of the additions.
   template <std::size_t kSet>
   HWY_INLINE void add(Vector r, Vector c) {
     const Floats tag;
-    if constexpr (kCare == Care::masks) {
-      const auto r_masked = hn::Le(r, hn::Set(tag, treatment_.reference_mask));
-      const auto c_masked = hn::Le(c, hn::Set(tag, treatment_.candidate_mask));
-      lone_ = hn::Or(lone_, hn::Xor(r_masked, c_masked));
+    if constexpr (kPreprocess == Preprocess::masks) {
+      const auto r_masked = hn::Le(r, hn::Set(tag, options_.reference_mask));
+      const auto c_masked = hn::Le(c, hn::Set(tag, options_.candidate_mask));
+      one_sided_ = hn::Or(one_sided_, hn::Xor(r_masked, c_masked));
       r = hn::IfThenZeroElse(r_masked, r);
       c = hn::IfThenZeroElse(c_masked, c);
     }
     Vector d;
-    if constexpr (kCare != Care::none) {
-      r = hn::Mul(r, hn::Set(tag, treatment_.gain));
-      d = hn::MulAdd(c, hn::Set(tag, treatment_.factor_rest),
-                     hn::MulSub(c, hn::Set(tag, treatment_.factor), r));
+    if constexpr (kPreprocess != Preprocess::none) {
+      r = hn::Mul(r, hn::Set(tag, options_.gain));
+      d = hn::MulAdd(c, hn::Set(tag, options_.factor_rest),
+                     hn::MulSub(c, hn::Set(tag, options_.factor), r));
     } else {
       d = hn::Sub(c, r);
     }
@@ -80,26 +80,27 @@ class FloatAccumulator {
     sums.dd = lane_sum(tag, hn::Add(first_.dd, second_.dd));
     sums.dr = lane_sum(tag, hn::Add(first_.dr, second_.dr));
     sums.rr = lane_sum(tag, hn::Add(first_.rr, second_.rr));
-    sums.vanished = (sums.dd < kLeastSum && !hn::AllTrue(tag, hn::Eq(any_d_, hn::Zero(tag)))) ||
-                    (sums.rr < kLeastSum && !hn::AllTrue(tag, hn::Eq(any_r_, hn::Zero(tag))));
-    sums.lone_mask = kCare == Care::masks && !hn::AllFalse(tag, lone_);
+    sums.underflowed =
+        (sums.dd < kUnderflowLimit && !hn::AllTrue(tag, hn::Eq(any_d_, hn::Zero(tag)))) ||
+        (sums.rr < kUnderflowLimit && !hn::AllTrue(tag, hn::Eq(any_r_, hn::Zero(tag))));
+    sums.one_sided_mask = kPreprocess == Preprocess::masks && !hn::AllFalse(tag, one_sided_);
   }
 
  private:
-  const Treatment& treatment_;
+  const BlockOptions& options_;
   VectorSums<Floats> first_;
   VectorSums<Floats> second_;
   Vector any_d_;
   Vector any_r_;
-  hn::Mask<Floats> lone_;
+  hn::Mask<Floats> one_sided_;
 };
 
 /// The block must fill at least one vector.
-template <DType kR, DType kC, Care kCare>
+template <DType kR, DType kC, Preprocess kPreprocess>
 void float_block(const std::byte* r, const std::byte* c, std::size_t size,
-                 const Treatment& treatment, BlockSums& sums) {
+                 const BlockOptions& options, BlockSums& sums) {
   const Floats tag;
-  FloatAccumulator<kCare> accumulator(treatment);
+  FloatAccumulator<kPreprocess> accumulator(options);
   std::size_t i = 0;
   for (; i + (2 * kFloatLanes) <= size; i += 2 * kFloatLanes) {
     const std::byte* rs = r + (i * kSize<kR>);

@@ -1,4 +1,4 @@
-// Decides which blocks FP32 can compare, and how. Read once for each instruction set.
+// Decides which blocks FP32 can compare, and how. Included once per instruction set.
 #if defined(TTRACE_FLOAT_PATH_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TTRACE_FLOAT_PATH_INL_H
 #undef TTRACE_FLOAT_PATH_INL_H
@@ -13,10 +13,11 @@ HWY_BEFORE_NAMESPACE();
 namespace ttrace::HWY_NAMESPACE {
 namespace {
 
-using BlockFunction = void (*)(const std::byte*, const std::byte*, std::size_t, const Treatment&,
+using BlockFunction = void (*)(const std::byte*, const std::byte*, std::size_t, const BlockOptions&,
                                BlockSums&);
 
-/// One for each kind of `Care`. FP8 comes with a scale and without masks, integers with neither.
+/// One for each kind of `Preprocess`. FP8 comes with a scale and without masks, integers with
+/// neither.
 struct BlockFunctions {
   BlockFunction plain = nullptr;
   BlockFunction scales = nullptr;
@@ -26,10 +27,10 @@ struct BlockFunctions {
 template <DType kR, DType kC>
 constexpr BlockFunctions floating_functions() {
   if constexpr (kSize<kR> > 1 && kSize<kC> > 1) {
-    return {float_block<kR, kC, Care::none>, float_block<kR, kC, Care::scales>,
-            float_block<kR, kC, Care::masks>};
+    return {float_block<kR, kC, Preprocess::none>, float_block<kR, kC, Preprocess::scales>,
+            float_block<kR, kC, Preprocess::masks>};
   } else {
-    return {.scales = float_block<kR, kC, Care::scales>};
+    return {.scales = float_block<kR, kC, Preprocess::scales>};
   }
 }
 
@@ -37,8 +38,8 @@ template <DType kR>
 HWY_INLINE BlockFunctions functions_against(DType candidate) {
   if constexpr (!HWY_NATIVE_FMA) {
     return {};  // A product that is rounded before the subtraction would lose the difference.
-  } else if constexpr (number_format(kR).mantissa == 0) {
-    return {candidate == kR ? float_block<kR, kR, Care::none> : nullptr};
+  } else if constexpr (dtype_info(kR).mantissa == 0) {
+    return {candidate == kR ? float_block<kR, kR, Preprocess::none> : nullptr};
   } else {
     switch (candidate) {
       case DType::f32: return floating_functions<kR, DType::f32>();
@@ -66,8 +67,8 @@ HWY_INLINE BlockFunctions block_functions(DType reference, DType candidate) {
   }
 }
 
-/// Compares the blocks of two single addends. Each block is first tried in the way that suited the
-/// one before, so a tensor full of masks or of tiny values is read once.
+/// Compares two tensors block by block in FP32. Each block is first tried in the mode that suited
+/// the one before, so a tensor full of masks or of tiny values is read once.
 class FloatPath {
  public:
   HWY_INLINE FloatPath(const Addend& reference, const Addend& candidate, bool masks)
@@ -78,7 +79,7 @@ class FloatPath {
         ratio_(weight_ == 1 ? candidate.weight : candidate.weight / weight_),
         reference_mask_(masks ? mask_limit(reference_.dtype) : -kInfinity),
         candidate_mask_(masks ? mask_limit(candidate_.dtype) : -kInfinity) {
-    if (moderate(weight_) && moderate(ratio_)) choose(0);
+    if (is_safe_factor(weight_) && is_safe_factor(ratio_)) choose(0);
   }
 
   [[nodiscard]] bool usable() const { return function_ != nullptr; }
@@ -90,13 +91,13 @@ class FloatPath {
     const std::byte* c = address(candidate_, c_index);
     BlockSums block;  // NOLINT(*-member-init): filled before it is read
     for (unsigned tried = 0;;) {
-      function_(r, c, size, treatment_, block);
+      function_(r, c, size, options_, block);
       const bool in_range = block.dd + block.rr < ceiling_;
-      if (HWY_LIKELY(in_range && !block.vanished && !block.lone_mask)) break;
-      tried |= 1U << way_;
-      unsigned next = way_ | kMagnified;
-      if (!in_range) next = way_ == next ? way_ & ~kMagnified : kMasked;
-      if (block.lone_mask || (tried & (1U << next)) != 0 || !choose(next)) return false;
+      if (HWY_LIKELY(in_range && !block.underflowed && !block.one_sided_mask)) break;
+      tried |= 1U << mode_;
+      unsigned next = mode_ | kAmplified;
+      if (!in_range) next = mode_ == next ? mode_ & ~kAmplified : kMasked;
+      if (block.one_sided_mask || (tried & (1U << next)) != 0 || !choose(next)) return false;
     }
     sums.dd += unit_ * block.dd;
     sums.dr += unit_ * block.dr;
@@ -105,35 +106,35 @@ class FloatPath {
   }
 
  private:
-  // A way to compare a block is a set of these flags.
+  // A mode is a set of these flags.
   static constexpr unsigned kMasked = 1;
-  static constexpr unsigned kMagnified = 2;
+  static constexpr unsigned kAmplified = 2;
 
   /// Lifts the squares of round-off at 1e-30 into FP32's range.
   static constexpr double kGain = 0x1p80;
 
   /// Positive, and within FP32's range even with the gain.
-  static bool moderate(double factor) { return factor > 0x1p-40 && factor < 0x1p40; }
+  static bool is_safe_factor(double factor) { return factor > 0x1p-40 && factor < 0x1p40; }
 
-  /// Returns false, and changes nothing, if these formats cannot be compared that way.
-  HWY_INLINE bool choose(unsigned way) {
-    const bool masked = (way & kMasked) != 0;
-    const bool magnified = (way & kMagnified) != 0;
-    const bool plain = way == 0 && ratio_ == 1 && functions_.plain != nullptr;
-    const BlockFunction with_care = masked ? functions_.masks : functions_.scales;
-    if (!plain && with_care == nullptr) return false;
-    way_ = way;
-    function_ = plain ? functions_.plain : with_care;
-    unit_ = weight_ * weight_ * (magnified ? 1 / (kGain * kGain) : 1);
-    const double gain = magnified ? kGain : 1;
-    // A block that does not look for masks is lifted above the ceiling by one.
+  /// Returns false, and changes nothing, if these dtypes cannot be compared in that mode.
+  HWY_INLINE bool choose(unsigned mode) {
+    const bool masked = (mode & kMasked) != 0;
+    const bool amplified = (mode & kAmplified) != 0;
+    const bool plain = mode == 0 && ratio_ == 1 && functions_.plain != nullptr;
+    const BlockFunction preprocessing = masked ? functions_.masks : functions_.scales;
+    if (!plain && preprocessing == nullptr) return false;
+    mode_ = mode;
+    function_ = plain ? functions_.plain : preprocessing;
+    unit_ = weight_ * weight_ * (amplified ? 1 / (kGain * kGain) : 1);
+    const double gain = amplified ? kGain : 1;
+    // In a mode that ignores masks, a single masked value takes the sums above the ceiling.
     const double mask =
         masked ? kInfinity : gain * std::max(reference_mask_, ratio_ * candidate_mask_);
     ceiling_ = std::min<double>(mask * mask / 4, std::numeric_limits<float>::max());
     if (plain) return true;
     const auto factor = static_cast<float>(ratio_ * gain);
-    treatment_ = {static_cast<float>(reference_mask_), static_cast<float>(candidate_mask_),
-                  static_cast<float>(gain), factor, static_cast<float>((ratio_ * gain) - factor)};
+    options_ = {static_cast<float>(reference_mask_), static_cast<float>(candidate_mask_),
+                static_cast<float>(gain), factor, static_cast<float>((ratio_ * gain) - factor)};
     return true;
   }
 
@@ -145,9 +146,9 @@ class FloatPath {
   double reference_mask_;
   double candidate_mask_;
 
-  unsigned way_ = 0;
+  unsigned mode_ = 0;
   BlockFunction function_ = nullptr;
-  Treatment treatment_;
+  BlockOptions options_;
   double ceiling_ = 0;
   double unit_ = 1;
 };

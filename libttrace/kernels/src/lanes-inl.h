@@ -1,4 +1,4 @@
-// Loads numbers of any format into vectors. Read once for each instruction set.
+// Loads numbers of any dtype into vectors. Included once per instruction set.
 #if defined(TTRACE_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TTRACE_LANES_INL_H
 #undef TTRACE_LANES_INL_H
@@ -10,9 +10,10 @@
 #include <hwy/highway.h>
 
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
-#include "ttrace/number_format.h"
+#include "ttrace/dtype_info.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ttrace::HWY_NAMESPACE {
@@ -28,9 +29,9 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 template <DType kType>
-constexpr std::size_t kSize = number_format(kType).size;
+constexpr std::size_t kSize = dtype_info(kType).size;
 
-/// How far ahead memory is asked for. The processor's own prefetching stops at the end of a page.
+/// The prefetch distance. The processor's own prefetching stops at the end of a page.
 constexpr std::size_t kPrefetchBytes = 1024;
 
 template <std::size_t kBytes>
@@ -40,19 +41,28 @@ HWY_INLINE void prefetch(const std::byte* data) {
 
 /// As `Values::at`, but inlined.
 HWY_INLINE const std::byte* address(Values values, std::int64_t index) {
-  return values.data + (index * static_cast<std::int64_t>(number_format(values.dtype).size));
+  return values.data + (index * static_cast<std::int64_t>(dtype_info(values.dtype).size));
 }
 
-/// The values up to this one are masks.
+/// Values at or below this count as minus infinity, as in an additive attention mask.
 constexpr double mask_limit(DType dtype) {
-  const NumberFormat& format = number_format(dtype);
-  return format.mantissa > 0 && format.size > 1 ? -format.largest : -kInfinity;
+  const DTypeInfo& info = dtype_info(dtype);
+  return info.mantissa > 0 && info.size > 1 ? -info.largest : -kInfinity;
 }
 
-/// As many elements as `Tag` has lanes.
+/// As many elements as `Tag` has lanes. They are loaded as bytes, because `h5repack` does not align
+/// values even to their own size.
 template <typename Stored, typename Tag>
 HWY_INLINE auto load_as(Tag /*tag*/, const std::byte* data) {
-  return hn::LoadU(hn::Rebind<Stored, Tag>(), reinterpret_cast<const Stored*>(data));
+  const hn::Rebind<Stored, Tag> stored;
+#if HWY_TARGET == HWY_SCALAR
+  Stored value;
+  std::memcpy(&value, data, sizeof(value));
+  return hn::Set(stored, value);
+#else
+  const hn::Repartition<std::uint8_t, decltype(stored)> bytes;
+  return hn::BitCast(stored, hn::LoadU(bytes, reinterpret_cast<const std::uint8_t*>(data)));
+#endif
 }
 
 template <typename Tag, typename Bits>
@@ -72,7 +82,7 @@ HWY_INLINE auto from_half(Tag tag, Bits bits) {
 #endif
 }
 
-/// Exact for the formats of up to 16 bits, and for FP32.
+/// Exact for the dtypes of up to 16 bits, and for FP32.
 template <DType kType, typename Tag>
 HWY_INLINE auto load_floats(Tag tag, const std::byte* data) {
   const hn::Rebind<std::uint16_t, Tag> halves;
@@ -147,14 +157,14 @@ class Rounding {
   using Lane = hn::TFromD<Tag>;
   static constexpr int kMantissa = std::numeric_limits<Lane>::digits - 1;
 
-  /// The format must be a floating one, and coarser than the lanes'.
-  explicit Rounding(DType format)
-      : shift_(kMantissa - number_format(format).mantissa),
-        least_normal_(static_cast<Lane>(smallest_step(format) / epsilon(format))),
-        magic_(static_cast<Lane>(smallest_step(format) / std::numeric_limits<Lane>::epsilon())) {}
+  /// The dtype must be a floating one, and coarser than the lanes'.
+  explicit Rounding(DType dtype)
+      : shift_(kMantissa - dtype_info(dtype).mantissa),
+        min_normal_(static_cast<Lane>(smallest_step(dtype) / epsilon(dtype))),
+        magic_(static_cast<Lane>(smallest_step(dtype) / std::numeric_limits<Lane>::epsilon())) {}
 
-  [[nodiscard]] static bool changes_values(DType format) {
-    return is_floating(format) && number_format(format).mantissa < kMantissa;
+  [[nodiscard]] static bool changes_values(DType dtype) {
+    return is_floating(dtype) && dtype_info(dtype).mantissa < kMantissa;
   }
 
   HWY_INLINE hn::Vec<Tag> operator()(hn::Vec<Tag> value) const {
@@ -167,14 +177,14 @@ class Rounding {
     const auto raised = hn::Add(hn::Add(bits, odd), hn::Set(words, lost / 2));
     const auto normal = hn::BitCast(tag, hn::AndNot(hn::Set(words, lost), raised));
     const auto subnormal = hn::Sub(hn::Add(size, hn::Set(tag, magic_)), hn::Set(tag, magic_));
-    const auto is_normal = hn::Ge(size, hn::Set(tag, least_normal_));
+    const auto is_normal = hn::Ge(size, hn::Set(tag, min_normal_));
     return hn::CopySignToAbs(hn::IfThenElse(is_normal, normal, subnormal), value);
   }
 
  private:
   int shift_;
-  Lane least_normal_;
-  Lane magic_;  ///< Its last bit is worth the format's smallest step.
+  Lane min_normal_;
+  Lane magic_;  ///< Its last bit is worth the dtype's smallest step.
 };
 
 }  // namespace

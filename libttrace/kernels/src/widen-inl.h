@@ -1,4 +1,4 @@
-// Converts to double precision, and checks values. Read once for each instruction set.
+// Converts to double precision, and checks values. Included once per instruction set.
 #if defined(TTRACE_WIDEN_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TTRACE_WIDEN_INL_H
 #undef TTRACE_WIDEN_INL_H
@@ -17,33 +17,32 @@ HWY_BEFORE_NAMESPACE();
 namespace ttrace::HWY_NAMESPACE {
 namespace {
 
-/// As many doubles as stay in the first cache with a few more such buffers.
+/// Small enough for a few buffers of this many doubles to stay in the L1 cache.
 constexpr std::int64_t kChunk = 512;
 using Chunk = std::array<double, kChunk>;
 
 /// The elements that are widened in one step.
 constexpr std::size_t kWidenStep = 4 * kDoubleLanes;
 
-/// How a value enters a buffer.
-struct Entry {
+struct WidenOptions {
   double weight = 1;
-  double mask = kNaN;  ///< The values up to this one become minus infinity. Not if `adds` is set.
-  bool adds = false;   ///< To what the buffer holds.
+  double mask = kNaN;       ///< Values at or below it become minus infinity, unless accumulating.
+  bool accumulate = false;  ///< Add to the output instead of overwriting it.
 };
 
-template <DType kType, bool kAdds, bool kMasks>
-HWY_INLINE void widen_steps(const std::byte* data, std::size_t size, const Entry& entry,
+template <DType kType, bool kAccumulate, bool kMasks>
+HWY_INLINE void widen_steps(const std::byte* data, std::size_t size, const WidenOptions& options,
                             double* out) {
   const Doubles tag;
-  const auto weight = hn::Set(tag, entry.weight);
-  const auto mask = hn::Set(tag, entry.mask);
+  const auto weight = hn::Set(tag, options.weight);
+  const auto mask = hn::Set(tag, options.mask);
   for (const double* end = out + size; out != end;) {
     prefetch<kWidenStep * kSize<kType>>(data + (kChunk * kSize<kType>));
 #pragma GCC unroll 4
     for (std::size_t i = 0; i < kWidenStep; i += kDoubleLanes) {
       const auto value = load_doubles<kType>(data + (i * kSize<kType>));
       auto result = hn::Mul(value, weight);
-      if constexpr (kAdds) result = hn::Add(result, hn::LoadU(tag, out + i));
+      if constexpr (kAccumulate) result = hn::Add(result, hn::LoadU(tag, out + i));
       if constexpr (kMasks)
         result = hn::IfThenElse(hn::Le(value, mask), hn::Set(tag, -kInfinity), result);
       hn::StoreU(result, tag, out + i);
@@ -55,12 +54,13 @@ HWY_INLINE void widen_steps(const std::byte* data, std::size_t size, const Entry
 
 /// `size` must be a multiple of the step.
 template <DType kType>
-void widen_vectors(const std::byte* data, std::size_t size, const Entry& entry, double* out) {
-  if (entry.adds) return widen_steps<kType, true, false>(data, size, entry, out);
-  if constexpr (number_format(kType).mantissa > 0) {
-    if (!std::isnan(entry.mask)) return widen_steps<kType, false, true>(data, size, entry, out);
+void widen_vectors(const std::byte* data, std::size_t size, const WidenOptions& options,
+                   double* out) {
+  if (options.accumulate) return widen_steps<kType, true, false>(data, size, options, out);
+  if constexpr (dtype_info(kType).mantissa > 0) {
+    if (!std::isnan(options.mask)) return widen_steps<kType, false, true>(data, size, options, out);
   }
-  widen_steps<kType, false, false>(data, size, entry, out);
+  widen_steps<kType, false, false>(data, size, options, out);
 }
 
 inline auto widen_function(DType dtype) {
@@ -80,19 +80,19 @@ inline auto widen_function(DType dtype) {
 }
 
 /// Touches no memory beyond `size` elements, on either side.
-inline void widen_into(Values values, std::int64_t index, std::size_t size, const Entry& entry,
-                       double* out) {
+inline void widen_into(Values values, std::int64_t index, std::size_t size,
+                       const WidenOptions& options, double* out) {
   const auto function = widen_function(values.dtype);
   const std::size_t rest = size % kWidenStep;
   const std::size_t whole = size - rest;
-  function(address(values, index), whole, entry, out);
+  function(address(values, index), whole, options, out);
   if (rest == 0) return;
   std::array<std::byte, kWidenStep * sizeof(double)> stored = {};
   std::array<double, kWidenStep> widened = {};
   std::memcpy(stored.data(), address(values, index + static_cast<std::int64_t>(whole)),
-              rest * number_format(values.dtype).size);
-  if (entry.adds) std::copy_n(out + whole, rest, widened.data());
-  function(stored.data(), kWidenStep, entry, widened.data());
+              rest * dtype_info(values.dtype).size);
+  if (options.accumulate) std::copy_n(out + whole, rest, widened.data());
+  function(stored.data(), kWidenStep, options, widened.data());
   std::copy_n(widened.data(), rest, out + whole);
 }
 
@@ -100,12 +100,12 @@ inline void widen_values(Values values, std::span<double> out) {
   widen_into(values, 0, out.size(), {}, out.data());
 }
 
-/// Whether no element has all of the bits of `ones` set.
+/// Whether no element has all of `exponent_bits` set, as NaN and infinity do.
 template <typename Bits>
-bool none_has(Bits ones, const std::byte* data, std::int64_t count) {
+bool none_saturated(Bits exponent_bits, const std::byte* data, std::int64_t count) {
   const hn::ScalableTag<Bits> tag;
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(tag));
-  const auto pattern = hn::Set(tag, ones);
+  const auto pattern = hn::Set(tag, exponent_bits);
   for (; count >= lanes; count -= lanes, data += lanes * sizeof(Bits)) {
     hwy::Prefetch(data + kPrefetchBytes);
     if (!hn::AllFalse(tag, hn::Eq(hn::And(load_as<Bits>(tag, data), pattern), pattern)))
@@ -114,43 +114,43 @@ bool none_has(Bits ones, const std::byte* data, std::int64_t count) {
   for (; count > 0; --count, data += sizeof(Bits)) {
     Bits bits = 0;
     std::memcpy(&bits, data, sizeof(Bits));
-    if ((bits & ones) == ones) return false;
+    if ((bits & exponent_bits) == exponent_bits) return false;
   }
   return true;
 }
 
 inline bool values_are_finite(Values values, std::int64_t count) {
   switch (stored_as(values.dtype)) {
-    case DType::f64: return none_has<std::uint64_t>(0x7ffULL << 52U, values.data, count);
-    case DType::f32: return none_has<std::uint32_t>(0xffU << 23U, values.data, count);
-    case DType::f16: return none_has<std::uint16_t>(0x7c00, values.data, count);
-    case DType::bf16: return none_has<std::uint16_t>(0x7f80, values.data, count);
-    case DType::e4m3: return none_has<std::uint8_t>(0x7f, values.data, count);
-    case DType::e5m2: return none_has<std::uint8_t>(0x7c, values.data, count);
+    case DType::f64: return none_saturated<std::uint64_t>(0x7ffULL << 52U, values.data, count);
+    case DType::f32: return none_saturated<std::uint32_t>(0xffU << 23U, values.data, count);
+    case DType::f16: return none_saturated<std::uint16_t>(0x7c00, values.data, count);
+    case DType::bf16: return none_saturated<std::uint16_t>(0x7f80, values.data, count);
+    case DType::e4m3: return none_saturated<std::uint8_t>(0x7f, values.data, count);
+    case DType::e5m2: return none_saturated<std::uint8_t>(0x7c, values.data, count);
     default: return true;
   }
 }
 
 /// `size` must be a multiple of the lanes.
 template <typename Tag>
-bool vectors_fit(Tag tag, const void* values, std::size_t size, DType format) {
+bool vectors_fit(Tag tag, const void* values, std::size_t size, DType dtype) {
   using Lane = hn::TFromD<Tag>;
-  const bool rounds = Rounding<Tag>::changes_values(format);
-  const Rounding<Tag> round(rounds ? format : DType::bf16);
+  const bool rounds = Rounding<Tag>::changes_values(dtype);
+  const Rounding<Tag> round(rounds ? dtype : DType::bf16);
   for (std::size_t i = 0; i < size; i += hn::Lanes(tag)) {
-    const Lane* next = static_cast<const Lane*>(values) + i;
-    hwy::Prefetch(next + (kPrefetchBytes / sizeof(Lane)));
-    const auto value = hn::LoadU(tag, next);
+    const std::byte* next = static_cast<const std::byte*>(values) + (i * sizeof(Lane));
+    hwy::Prefetch(next + kPrefetchBytes);
+    const auto value = load_as<Lane>(tag, next);
     if (!hn::AllTrue(tag, hn::Eq(rounds ? round(value) : value, value))) return false;
   }
   return true;
 }
 
-inline bool values_fit(Values values, std::int64_t count, DType format) {
+inline bool values_fit(Values values, std::int64_t count, DType dtype) {
   std::int64_t at = 0;
   if (values.dtype == DType::f32) {
     at = count - (count % static_cast<std::int64_t>(kFloatLanes));
-    if (!vectors_fit(Floats(), values.data, static_cast<std::size_t>(at), format)) return false;
+    if (!vectors_fit(Floats(), values.data, static_cast<std::size_t>(at), dtype)) return false;
   }
   HWY_ALIGN Chunk chunk;  // NOLINT(*-member-init): filled before it is read
   for (; at < count; at += kChunk) {
@@ -158,7 +158,7 @@ inline bool values_fit(Values values, std::int64_t count, DType format) {
     const std::size_t padded = hwy::RoundUpTo(size, kDoubleLanes);
     widen_into(values, at, size, {}, chunk.data());
     std::fill(chunk.data() + size, chunk.data() + padded, 0);
-    if (!vectors_fit(Doubles(), chunk.data(), padded, format)) return false;
+    if (!vectors_fit(Doubles(), chunk.data(), padded, dtype)) return false;
   }
   return true;
 }

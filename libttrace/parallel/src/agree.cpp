@@ -28,22 +28,23 @@ Communicator& single_process() {
 
 void agree(Communicator& communicator, const std::function<void()>& work) {
   if (communicator.size() == 1) return work();
-  std::optional<Problem> own;
+  std::optional<Problem> failure;
   try {
     work();
   } catch (const Error& error) {
-    own = error.problem();
+    failure = error.problem();
   } catch (const std::exception& error) {
-    own = Problem{.summary = error.what()};
+    failure = Problem{.summary = error.what()};
   }
-  // The first rank that failed, counted from the end, and whether any did not.
-  std::int64_t votes[] = {own ? communicator.size() - communicator.rank() : 0, own ? 0 : 1};
-  communicator.all_reduce_max(votes);
-  if (votes[0] == 0) return;
-  const int first = communicator.size() - static_cast<int>(votes[0]);
-  Problem problem = own.value_or(Problem{});
+  // One all-reduce finds the lowest rank that failed, and whether any rank succeeded.
+  std::int64_t maxima[] = {failure ? communicator.size() - communicator.rank() : 0,
+                           failure ? 0 : 1};
+  communicator.all_reduce_max(maxima);
+  if (maxima[0] == 0) return;
+  const int first = communicator.size() - static_cast<int>(maxima[0]);
+  Problem problem = failure.value_or(Problem{});
   broadcast_fields(communicator, first, problem.summary, problem.evidence, problem.help);
-  if (votes[1] > 0)
+  if (maxima[1] > 0)
     problem.evidence.push_back(fmt::format("rank {} met this, but not every rank did", first));
   throw Error(std::move(problem));
 }

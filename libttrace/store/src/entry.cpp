@@ -1,9 +1,8 @@
 #include "ttrace/entry.h"
 
-#include <algorithm>
 #include <bit>
 #include <set>
-#include <tuple>
+#include <utility>
 
 namespace ttrace {
 
@@ -22,17 +21,7 @@ Record Entry::record() const {
 }
 
 struct EntryPool::State {
-  struct CallsBefore {
-    bool operator()(const std::vector<Call>& a, const std::vector<Call>& b) const {
-      const auto key = [](const Call& c) {
-        return std::tie(c.entered, c.left, c.index, c.microbatch, c.chunk, c.parent, c.recomputed,
-                        c.module, c.type);
-      };
-      return std::ranges::lexicographical_compare(a, b, {}, key, key);
-    }
-  };
-
-  /// By their bits, since NaN has no place in the order of numbers.
+  /// Compares bit patterns, because NaN is unordered.
   struct NumberBefore {
     bool operator()(const std::optional<double>& a, const std::optional<double>& b) const {
       const auto key = [](const std::optional<double>& number) {
@@ -48,7 +37,7 @@ struct EntryPool::State {
   std::set<Slice> ranges;
   std::set<std::string> reasons;
   std::set<std::optional<double>, NumberBefore> numbers;
-  std::set<std::vector<Call>, CallsBefore> calls;
+  std::set<std::vector<Call>> calls;
 };
 
 EntryPool::EntryPool() : state_(std::make_unique<State>()) {}

@@ -26,7 +26,7 @@ Error failed_call(const fs::path& path, int error) {
                     "check the path, and who may read it");
 }
 
-void check_link(const fs::path& link) {
+void require_link_inside_folder(const fs::path& link) {
   std::error_code error;
   const fs::path folder = fs::canonical(fs::absolute(link).parent_path(), error);
   const fs::path target = fs::canonical(link, error);
@@ -39,9 +39,9 @@ void check_link(const fs::path& link) {
 }
 
 /// Opening a pipe waits for its writer, and opening a device may do anything.
-void check_member(const fs::path& path) {
+void require_regular_file(const fs::path& path) {
   std::error_code ignored;
-  if (fs::is_symlink(path, ignored)) check_link(path);
+  if (fs::is_symlink(path, ignored)) require_link_inside_folder(path);
   const auto status = fs::status(path, ignored);
   if (!fs::exists(status) || fs::is_regular_file(status)) return;
   throw damaged_file(
@@ -66,7 +66,7 @@ int json_depth(std::string_view text) {
 }  // namespace
 
 InputFile::InputFile(fs::path path, Origin origin) : path_(std::move(path)) {
-  if (origin == Origin::trace) check_member(path_);
+  if (origin == Origin::trace) require_regular_file(path_);
   descriptor_ = ::open(path_.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor_ < 0) throw failed_call(path_, errno);
   struct stat status = {};
@@ -92,12 +92,12 @@ std::string InputFile::read(std::int64_t offset, std::int64_t count) const {
   return bytes;
 }
 
-std::optional<std::string> read_trace_json(const fs::path& path, std::int64_t most) {
+std::optional<std::string> read_trace_json(const fs::path& path, std::int64_t max_bytes) {
   if (std::error_code ignored; !fs::exists(fs::symlink_status(path, ignored))) return std::nullopt;
   const InputFile file(path, InputFile::Origin::trace);
-  if (file.size() > most)
-    throw damaged_file(path, fmt::format("it is larger than the limit of {} MiB", most >> 20));
-  std::string text = file.read(0, most);
+  if (file.size() > max_bytes)
+    throw damaged_file(path, fmt::format("it is larger than the limit of {} MiB", max_bytes >> 20));
+  std::string text = file.read(0, max_bytes);
   // The parser would take it for the end.
   if (text.find('\0') != std::string::npos) throw damaged_file(path, "it holds a zero byte");
   if (json_depth(text) > kDeepestJson)

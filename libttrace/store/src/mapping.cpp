@@ -15,16 +15,18 @@
 namespace ttrace {
 namespace {
 
-constexpr std::int64_t kMostResident = std::int64_t{96} << 20;
+constexpr std::int64_t kMaxResidentBytes = std::int64_t{96} << 20;
 /// The kernel maps at least this much around each page that is touched.
-constexpr std::int64_t kLeastMapped = std::int64_t{64} << 10;
-constexpr std::int64_t kLookEvery = std::int64_t{8} << 20;
+constexpr std::int64_t kFaultAroundBytes = std::int64_t{64} << 10;
+constexpr std::int64_t kCheckInterval = std::int64_t{8} << 20;
 
+/// One for the process, because the limit is on the resident memory of the process.
 struct Mappings {
   std::mutex mutex;
   std::map<void*, std::size_t> sizes;
   std::int64_t baseline = 0;  ///< What other files, such as libraries, take.
   std::atomic<std::int64_t> announced = 0;
+  std::atomic<std::int64_t> touched = 0;  ///< The same, with each read rounded up to what it maps.
 };
 
 Mappings& mappings() {
@@ -62,14 +64,13 @@ Mapping::~Mapping() {
 void expect_reading(std::int64_t bytes) {
   Mappings& all = mappings();
   all.announced.fetch_add(bytes, std::memory_order_relaxed);
-  thread_local std::int64_t since_look = 0;
-  since_look += std::max(bytes, kLeastMapped);
-  if (since_look < kLookEvery) return;
-  since_look = 0;
+  const auto cost = std::max(bytes, kFaultAroundBytes);
+  const auto before = all.touched.fetch_add(cost, std::memory_order_relaxed);
+  if ((before % kCheckInterval) + cost < kCheckInterval) return;
   const std::unique_lock lock(all.mutex, std::try_to_lock);
   if (!lock) return;
   if (const auto resident = resident_file_bytes();
-      resident >= 0 && resident < all.baseline + kMostResident)
+      resident >= 0 && resident < all.baseline + kMaxResidentBytes)
     return;
   for (const auto& [address, size] : all.sizes) ::madvise(address, size, MADV_DONTNEED);
   all.baseline = resident_file_bytes();

@@ -10,8 +10,8 @@
 namespace ttrace {
 namespace {
 
-/// Matches a prefix of `name` that ends at a dot, and returns its length. Stars take the least.
-/// Only the latest star ever grows: whatever an earlier one could take, it can take too.
+/// Matches a prefix of `name` that ends at a dot, and returns its length. Each `*` matches as
+/// little as it can. A mismatch extends only the last `*` so far, so the time is not exponential.
 std::optional<std::size_t> match_prefix(std::string_view pattern, std::string_view name,
                                         std::vector<std::string_view>& stars) {
   std::string_view rest = pattern;
@@ -36,9 +36,9 @@ std::optional<std::size_t> match_prefix(std::string_view pattern, std::string_vi
   return at;
 }
 
-/// A rule names no axis. It cuts over as many neighbouring ranks as the shapes call for.
-Layout place_rule(const Split& split, const Shape& whole, const Shape& shape,
-                  const Coordinate& world) {
+/// A layout rule names no mesh axis, so the number of shards is inferred from the two shapes.
+Layout layout_from_rule(const Split& split, const Shape& whole, const Shape& shape,
+                        const Coordinate& world) {
   Layout layout;
   for (int count = 1; count <= world.size; ++count) {
     layout = {{{"rule", world.index % count, count}, split}};
@@ -48,7 +48,7 @@ Layout place_rule(const Split& split, const Shape& whole, const Shape& shape,
   return layout;
 }
 
-/// The whole that a shard is part of, if a vocabulary is padded otherwise than in the reference.
+/// The whole that a shard is part of, if a vocabulary is padded differently from the reference.
 Shape padded_whole(Shape whole, const Layout& layout, const Shape& shape) {
   if (whole.empty() || shape.empty() || (layout.empty() && shape.front() < whole.front()))
     return whole;
@@ -113,7 +113,7 @@ std::optional<Plan::Part> Plan::weight(std::string name, Layout layout, const Sh
   if (!rows_.contains(name)) return std::nullopt;
   const Entry& record = file_.records()[rows_.at(name)];
   if (const auto rule = file_.header().fact("layout:" + name); !rule.empty()) {
-    layout = place_rule(parse_split(rule), record.shape, shape, {"", rank, world_size});
+    layout = layout_from_rule(parse_split(rule), record.shape, shape, {"", rank, world_size});
   }
   auto region = region_of(layout, record.shape);
   if (!region || shape_of(*region) != shape)

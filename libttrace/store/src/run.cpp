@@ -61,7 +61,7 @@ void write_run(const fs::path& folder, const Run& run) {
   if (run.without_dropout) json["without_dropout"] = true;
   if (!run.ops.empty()) json["ops"] = run.ops;
   if (run.stops) json["stops"] = true;
-  // The seal is of what a reader will see, in which bytes that are not UTF-8 are replaced.
+  // The checksum is of what a reader will see, in which bytes that are not UTF-8 are replaced.
   json = nlohmann::json::parse(json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   json["xxh3"] = seal_of(json.dump());
   const std::string text = json.dump(2) + "\n";
@@ -83,9 +83,9 @@ std::optional<Run> read_run(const fs::path& folder) {
       if (format.is_number_unsigned()) throw newer_file(path, format);
       throw std::runtime_error("its format is unknown");
     }
-    const std::string seal = json.at("xxh3");
+    const std::string stored_checksum = json.at("xxh3");
     json.erase("xxh3");
-    if (seal != seal_of(json.dump())) throw std::runtime_error("it fails its checksum");
+    if (stored_checksum != seal_of(json.dump())) throw std::runtime_error("it fails its checksum");
     for (const auto& step : json.at("steps")) {
       if (!step.is_number_unsigned() || step > INT32_MAX)
         throw std::runtime_error("its steps are no range");

@@ -112,12 +112,12 @@ std::vector<TraceFile> Trace::open(int step) const {
   const auto first = std::ranges::find_if(
       steps_, [](const auto& entry) { return !entry.second.finished.empty(); });
   std::string id;
-  fs::path witness = folder_ / kRunFile;
+  fs::path id_source = folder_ / kRunFile;
   if (run_) {
     id = run_->id;
   } else if (first != steps_.end()) {
-    witness = step_path(folder_, first->first, first->second.finished.front());
-    id = (first->first == step ? files.front() : TraceFile(witness)).header().run_id;
+    id_source = step_path(folder_, first->first, first->second.finished.front());
+    id = (first->first == step ? files.front() : TraceFile(id_source)).header().run_id;
   }
   for (std::size_t i = 0; i < files.size(); ++i) {
     const Header& header = files[i].header();
@@ -128,7 +128,7 @@ std::vector<TraceFile> Trace::open(int step) const {
           {fmt::format("it holds step {} of rank {} of {} from run {}", header.step, header.rank,
                        header.world_size, header.run_id),
            header.run_id != id
-               ? fmt::format("{} is from run {}", witness.string(), id)
+               ? fmt::format("{} is from run {}", id_source.string(), id)
                : fmt::format("its name says step {} of rank {}, and {} counts {} rank(s)", step,
                              listing.finished[i], files.front().path().filename().string(),
                              files.front().header().world_size)},

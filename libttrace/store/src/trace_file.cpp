@@ -52,10 +52,8 @@ TraceFile::TraceFile(fs::path path, std::shared_ptr<EntryPool> pool)
   state.path = std::move(path);
   state.pool = std::move(pool);
   const InputFile file(state.path, InputFile::Origin::trace);
-  StepTables tables = read_step(file, [&](const Record& record, std::size_t count) {
-    state.records.reserve(count);
-    state.records.push_back(state.pool->add(record));
-  });
+  StepTables tables = read_step(file, *state.pool);
+  state.records = std::move(tables.records);
   state.header = std::move(tables.header);
   state.calls = &state.pool->add(std::move(tables.calls));
   state.digest = tables.digest;

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "ttrace/number_format.h"
+#include "ttrace/dtype_info.h"
 
 namespace ttrace {
 namespace {
@@ -25,33 +25,33 @@ std::uint64_t encode(double value, DType dtype) {
 
 }  // namespace
 
-std::string_view to_string(DType dtype) { return number_format(dtype).name; }
+std::string_view to_string(DType dtype) { return dtype_info(dtype).name; }
 
 std::optional<DType> parse_dtype(std::string_view name) {
-  const auto* found = std::ranges::find(kNumberFormats, name, &NumberFormat::name);
-  if (found == kNumberFormats.end()) return std::nullopt;
-  return static_cast<DType>(found - kNumberFormats.begin());
+  const auto* found = std::ranges::find(kDTypeInfos, name, &DTypeInfo::name);
+  if (found == kDTypeInfos.end()) return std::nullopt;
+  return static_cast<DType>(found - kDTypeInfos.begin());
 }
 
-std::size_t size_of(DType dtype) { return number_format(dtype).size; }
+std::size_t size_of(DType dtype) { return dtype_info(dtype).size; }
 
-bool is_floating(DType dtype) { return number_format(dtype).mantissa > 0; }
+bool is_floating(DType dtype) { return dtype_info(dtype).mantissa > 0; }
 
 double epsilon(DType dtype) {
-  return is_floating(dtype) ? std::ldexp(1.0, -number_format(dtype).mantissa) : 0.0;
+  return is_floating(dtype) ? std::ldexp(1.0, -dtype_info(dtype).mantissa) : 0.0;
 }
 
 double smallest_step(DType dtype) {
-  return std::ldexp(epsilon(dtype), number_format(dtype).min_exponent);
+  return std::ldexp(epsilon(dtype), dtype_info(dtype).min_exponent);
 }
 
-double largest(DType dtype) { return number_format(dtype).largest; }
+double largest(DType dtype) { return dtype_info(dtype).largest; }
 
 DType coarser(DType a, DType b) { return epsilon(b) > epsilon(a) ? b : a; }
 
 double round_to(DType dtype, double value) {
   if (!is_floating(dtype) || !std::isfinite(value) || value == 0) return value;
-  const NumberFormat& f = number_format(dtype);
+  const DTypeInfo& f = dtype_info(dtype);
   const int last_bit = std::max(std::ilogb(value), f.min_exponent) - f.mantissa;
   return std::ldexp(std::nearbyint(std::ldexp(value, -last_bit)), last_bit);
 }

@@ -16,7 +16,7 @@ std::int64_t total(const Slices& slices) {
   return sum;
 }
 
-Region everything(const Shape& shape) {
+Region full_region(const Shape& shape) {
   Region region;
   for (const auto extent : shape) region.push_back({{0, extent}});
   return region;
@@ -81,15 +81,15 @@ class Tiler {
   Tiler(std::span<const LocalShape> shards, std::vector<Region>& regions)
       : shards_(shards), regions_(regions) {}
 
-  std::optional<Shape> join(const std::vector<std::size_t>& members, std::size_t level) {
-    const LocalShape& first = shards_[members.front()];
+  std::optional<Shape> join(const std::vector<std::size_t>& group, std::size_t level) {
+    const LocalShape& first = shards_[group.front()];
     if (level == first.layout.size()) {
       const auto alike = [&](std::size_t i) { return shards_[i].shape == first.shape; };
-      return std::ranges::all_of(members, alike) ? std::optional(first.shape) : std::nullopt;
+      return std::ranges::all_of(group, alike) ? std::optional(first.shape) : std::nullopt;
     }
     const Placement& placement = first.layout[level];
     std::map<int, std::vector<std::size_t>> parts;
-    for (const auto i : members) parts[shards_[i].layout[level].at.index].push_back(i);
+    for (const auto i : group) parts[shards_[i].layout[level].at.index].push_back(i);
     const bool needs_all = placement.split.kind != Split::Kind::replicated;
     if (needs_all && std::ssize(parts) != placement.at.size) return std::nullopt;
 
@@ -156,7 +156,7 @@ std::optional<Slice> first_gap(std::span<const Slice> slices, std::int64_t exten
 }
 
 std::optional<Region> region_of(const Layout& layout, const Shape& whole) {
-  Region region = everything(whole);
+  Region region = full_region(whole);
   for (const Placement& placement : layout) {
     if (!placement.split.cuts()) continue;
     const auto dim = dim_of(placement.split, whole.size());
@@ -180,13 +180,13 @@ std::optional<Tiling> tile(std::span<const LocalShape> shards) {
     return a.split == b.split && a.at.size == b.at.size;
   };
   Tiling tiling;
-  std::vector<std::size_t> members;
+  std::vector<std::size_t> group;
   for (const LocalShape& shard : shards) {
     if (!std::ranges::equal(shard.layout, shards.front().layout, same_cut)) return std::nullopt;
-    members.push_back(members.size());
-    tiling.regions.push_back(everything(shard.shape));
+    group.push_back(group.size());
+    tiling.regions.push_back(full_region(shard.shape));
   }
-  auto whole = Tiler(shards, tiling.regions).join(members, 0);
+  auto whole = Tiler(shards, tiling.regions).join(group, 0);
   if (!whole) return std::nullopt;
   tiling.whole = std::move(*whole);
   return tiling;

@@ -13,15 +13,15 @@ namespace {
   throw Error(std::move(what), {}, "capture less, with include=, exclude= or level=");
 }
 
-void check_range(std::int64_t value, std::int64_t least, std::int64_t most, std::string_view what) {
-  if (value < least) refuse(fmt::format("{} is {}", what, value));
-  if (value > most) refuse(fmt::format("{} is {}, past the limit of {}", what, value, most));
+void check_range(std::int64_t value, std::int64_t min, std::int64_t max, std::string_view what) {
+  if (value < min) refuse(fmt::format("{} is {}", what, value));
+  if (value > max) refuse(fmt::format("{} is {}, past the limit of {}", what, value, max));
 }
 
-void check_text(const std::string& text, std::int64_t most = kLongestName) {
-  if (std::ssize(text) <= most) return;
+void check_text(const std::string& text, std::int64_t max = kLongestName) {
+  if (std::ssize(text) <= max) return;
   refuse(fmt::format("'{}...' has {} bytes, past the limit of {}", text.substr(0, 40), text.size(),
-                     most));
+                     max));
 }
 
 void check_coordinate(const Coordinate& at) {

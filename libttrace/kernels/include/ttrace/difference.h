@@ -27,7 +27,7 @@ struct Sums {
 /// Compares `scale * candidate` with `reference` in one vectorized pass.
 ///
 /// Elements that are the same non-finite value on both sides count as equal zeros. So do the
-/// lowest numbers of the two formats, which attention masks use in place of minus infinity.
+/// lowest numbers of the two dtypes, which attention masks use in place of minus infinity.
 /// Thread-safe.
 [[nodiscard]] Sums difference(Values reference, Values candidate, std::int64_t count,
                               double scale = 1);

@@ -13,9 +13,9 @@ struct Addend {
   double weight = 1;
 };
 
-/// Two more tensors, indexed as the two sides are. An element takes part only if
-/// |scale * candidate - reference| <= agreement * |reference| holds for them, or if the candidate's
-/// own value is not finite.
+/// An optimizer moment of both runs, indexed like the operands. An element is compared only if its
+/// moments satisfy |scale * candidate - reference| <= agreement * |reference|, or if the
+/// candidate's own value is not finite.
 struct GuidePair {
   Values reference;
   Values candidate;
@@ -28,12 +28,12 @@ struct Operands {
   std::span<const Addend> reference;
   std::span<const Addend> candidate;
   std::span<const GuidePair> guides;
-  std::optional<DType> round_reference;  ///< The reference's sum is first rounded to this format.
-  /// An element takes no part if both sides are at least this, or both at most its negative.
+  std::optional<DType> round_reference;  ///< The reference's sum is first rounded to this dtype.
+  /// Skips fill values: elements where both sides are at least this, or both at most its negative.
   std::optional<double> fill_limit;
 };
 
-/// Elements that lie side by side in both operands, and how they fall into rows.
+/// A range of elements that is contiguous in both operands, and how it divides into rows.
 struct RowRun {
   std::int64_t reference = 0;  ///< The first element's index in the reference's addends and guides.
   std::int64_t candidate = 0;  ///< The same for the candidate.
@@ -44,7 +44,7 @@ struct RowRun {
 
 struct RunTotal {
   Sums sums;
-  std::int64_t count = 0;  ///< The elements that took part.
+  std::int64_t count = 0;  ///< The elements that were not skipped.
 };
 
 /// Adds the sums of the run's k-th row to `rows[k]`, which must exist.
@@ -58,7 +58,7 @@ RunTotal add_row_differences(const Operands& operands, const RowRun& run, std::s
 /// Whether none of the values is NaN or infinite.
 [[nodiscard]] bool all_finite(Values values, std::int64_t count);
 
-/// Whether `round_to(format, value) == value` holds for all values.
-[[nodiscard]] bool fits_format(Values values, std::int64_t count, DType format);
+/// Whether `round_to(dtype, value) == value` holds for all values.
+[[nodiscard]] bool fits_format(Values values, std::int64_t count, DType dtype);
 
 }  // namespace ttrace

@@ -6,8 +6,8 @@
 
 namespace ttrace {
 
-/// A `Record` as a reader keeps it. A step can have millions, so what many of them have in common
-/// lies in an `EntryPool`.
+/// A read-only `Record`. A step can have millions, so the fields that repeat are interned in an
+/// `EntryPool`.
 struct Entry {
   const TensorId& id;
   const Shape& shape;
@@ -18,7 +18,7 @@ struct Entry {
   const std::optional<double>& replaced;
   std::int64_t offset = 0;
   std::uint64_t checksum = 0;
-  std::int64_t first_block = 0;  ///< Where its values' hashes begin among those of its file.
+  std::int64_t first_block = 0;  ///< Its first index in `TraceFile::block_hashes`.
   int call_row = -1;
   DType dtype = DType::f32;
   bool flat = false;  ///< Whether `range` is not all of the shard.
@@ -30,7 +30,7 @@ struct Entry {
   [[nodiscard]] Record record() const;
 };
 
-/// Keeps one copy of each id, shape, layout and list of calls for the files of a step. For one
+/// Interns each id, shape, layout and list of calls for the files of a step. For one
 /// thread at a time; what it has handed out may be read from any.
 class EntryPool {
  public:

@@ -23,7 +23,7 @@ class InputFile {
   ~InputFile();
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
-  /// Of a regular file.
+  /// Meaningful only for a regular file.
   [[nodiscard]] std::int64_t size() const { return size_; }
   /// Fewer bytes only if the file ends. A pipe ignores `offset`.
   [[nodiscard]] std::string read(std::int64_t offset, std::int64_t count) const;
@@ -35,15 +35,15 @@ class InputFile {
   bool regular_ = false;
 };
 
-/// The text of a JSON file of a trace's folder, which is safe to parse: it has at most `most`
-/// bytes and does not nest deeply. Nothing if the folder has no entry of that name.
+/// The text of a JSON file of a trace's folder, which is safe to parse: it has at most
+/// `max_bytes` and does not nest deeply. Nothing if the folder has no entry of that name.
 [[nodiscard]] std::optional<std::string> read_trace_json(const std::filesystem::path& path,
-                                                         std::int64_t most);
+                                                         std::int64_t max_bytes);
 
-/// Stands beside a JSON file's content, so that damage to it shows.
+/// The checksum that a JSON file of a trace stores beside its content, in hexadecimal.
 [[nodiscard]] std::string seal_of(const std::string& content);
 
-/// The refusals of a trace's file for its content.
+/// The errors for a trace's file that is damaged, and for one in a newer format.
 [[nodiscard]] Error damaged_file(const std::filesystem::path& path, std::string evidence);
 [[nodiscard]] Error newer_file(const std::filesystem::path& path, std::uint64_t format);
 

@@ -22,12 +22,12 @@ class Mapping {
   std::size_t size_;
 };
 
-/// Pages that were read count towards the process's memory for as long as they stay mapped. So
-/// whoever reads much announces it in pieces, and this hands all mappings' pages back to the page
-/// cache once they amount to some tens of megabytes. Addresses stay valid. Thread-safe.
+/// Call this before each read of mapped bytes. Mapped pages count towards the process's resident
+/// memory, so once they pass 96 MiB this drops those of all mappings with `MADV_DONTNEED`.
+/// Addresses stay valid. Thread-safe.
 void expect_reading(std::int64_t bytes);
 
-/// The sum of all that this process has announced.
+/// The total that this process has passed to `expect_reading`.
 [[nodiscard]] std::int64_t bytes_read();
 
 }  // namespace ttrace

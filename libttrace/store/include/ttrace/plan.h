@@ -11,7 +11,7 @@
 namespace ttrace {
 
 /// Turns a name of the candidate into the reference's. Each `*` in `to` stands for what the
-/// same `*` in `from` matched. A module's new name carries over to all that lies in it.
+/// same `*` in `from` matched. Renaming a module also renames its children and parameters.
 struct Rename {
   std::string from;
   std::string to;
@@ -29,7 +29,7 @@ class Plan {
    public:
     explicit Writer(const std::filesystem::path& path) : file_(path) {}
 
-    /// `split` is how a rule cuts this weight where the framework does not say.
+    /// `split` is how a rule shards this weight, if the framework declares no layout.
     void add_weight(const std::string& name, DType dtype, const Shape& shape,
                     const std::byte* values, const std::optional<Split>& split);
     void commit(const std::vector<Rename>& renames);
@@ -57,8 +57,8 @@ class Plan {
   std::vector<Rename> renames_;
 };
 
-/// The values that one rank is to go on with in one step, in place of its own. They lie in a file
-/// like a trace's, under the calls that an earlier run of the same job made.
+/// The reference's tensors that replace one rank's own in one step, for isolation or replayed
+/// routing. They are in a step file, under the calls of an earlier run of the same job.
 class Substitutes {
  public:
   /// Nothing if the plan in the trace's folder has none for this step and rank.

@@ -24,11 +24,11 @@ struct Steps {
 /// Noise to multiply into every module's outputs and their gradients.
 struct Jitter {
   std::uint64_t seed = 0;
-  /// Jitter by this format's epsilon where the tensor's own is finer.
+  /// The noise is at least this dtype's epsilon, even for a tensor of a more precise dtype.
   DType format = DType::f64;
 };
 
-/// What a job takes from the reference as it goes.
+/// Which of a job's tensors are replaced by the reference's while it runs.
 enum class Substitution : std::uint8_t {
   none,
   choices,      ///< The results of top-k ops, such as a router's.
@@ -67,7 +67,7 @@ void write_run(const std::filesystem::path& folder, const Run& run);
 /// Nothing if the folder has no `run.json`, as when a script names the folder itself.
 [[nodiscard]] std::optional<Run> read_run(const std::filesystem::path& folder);
 
-/// Replaces a small file in one step. Throws `Error`.
+/// Replaces a small file atomically. Throws `Error`.
 void write_text(const std::filesystem::path& path, std::string_view text);
 [[nodiscard]] std::string read_text(const std::filesystem::path& path);
 

@@ -11,17 +11,16 @@ namespace ttrace {
 
 class Trace;
 
-/// The blocks that a trace's job was to record, which one that was killed between two steps has
-/// not. Nothing if the trace does not say. Throws `Error`.
+/// The requested steps, if the trace says. A killed job may have recorded fewer. Throws `Error`.
 [[nodiscard]] std::optional<Steps> asked_steps(const Trace& trace);
 
-/// A new name for the file by which a rank marks a trace as incomplete. A job that outlives its
-/// tracing failures writes it ahead of its first step, because a full disk would not take it later.
+/// A new path for the file that marks a trace as incomplete under `on_error="continue"`. A rank
+/// writes it before its first step, because it could not once the disk is full.
 [[nodiscard]] std::filesystem::path new_incomplete_mark(const std::filesystem::path& folder,
                                                         int rank);
 [[nodiscard]] bool is_incomplete_mark(std::string_view name);
 
-/// Why the trace must not pass, if it is marked.
+/// Why the trace must not pass, if it has such a file.
 [[nodiscard]] std::optional<Problem> marked_incomplete(const std::filesystem::path& folder);
 
 }  // namespace ttrace

@@ -14,7 +14,7 @@ namespace ttrace {
 /// Copies are cheap and share everything. Thread-safe once open.
 class TraceFile {
  public:
-  /// Stands for a block that nobody has hashed.
+  /// The hash of a block that has not been hashed yet.
   static constexpr std::int64_t kUnhashed = std::numeric_limits<std::int64_t>::min();
 
   explicit TraceFile(std::filesystem::path path,
@@ -37,9 +37,9 @@ class TraceFile {
   }
 
   /// Hashes the blocks of a record's values that begin in a range of their bytes, unless that has
-  /// been done. A reader calls this as it goes, and leaves `verify` nothing to read.
+  /// been done. Call it while the bytes are in the cache, to save `verify` reading them again.
   void hash_blocks(const Entry& record, Slice bytes) const;
-  /// One for each block, for processes to pool what they have hashed.
+  /// One for each block. Ranks merge what they have hashed with `all_reduce_max`.
   [[nodiscard]] std::span<std::int64_t> block_hashes() const { return state_->hashes; }
   /// Throws `Error` if any tensor fails its checksum. No other thread may be hashing.
   void verify() const;

@@ -11,8 +11,6 @@ namespace ttrace::hdf5 {
 namespace {
 
 constexpr std::size_t kWindow = 2048;
-/// The largest in a file of ours has a few thousand bytes.
-constexpr std::uint64_t kLargestStructure = 1 << 20;
 
 }  // namespace
 
@@ -96,15 +94,16 @@ std::string Source::peek(std::uint64_t address, std::size_t count) {
 }
 
 std::string Source::read(std::uint64_t address, std::uint64_t count) {
-  if (!holds(address, count) || count > allowance_) fail_at(address);
-  allowance_ -= count;
+  if (!holds(address, count) || count > budget_) fail_at(address);
+  budget_ -= count;
   std::string bytes = peek(address, count);
   if (bytes.size() != count) throw Failure("it became shorter while it was read");
   return bytes;
 }
 
-std::string Source::sealed(std::uint64_t address, std::uint64_t count, std::string_view signature) {
-  if (count < signature.size() + kChecksumSize || count > kLargestStructure) fail_at(address);
+std::string Source::read_checked(std::uint64_t address, std::uint64_t count,
+                                 std::string_view signature) {
+  if (count < signature.size() + kChecksumSize || count > kMaxStructureBytes) fail_at(address);
   std::string bytes = read(address, count);
   Cursor in(bytes);
   const auto covered = in.take(count - kChecksumSize);

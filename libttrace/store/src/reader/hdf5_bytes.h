@@ -14,11 +14,18 @@ struct Failure : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// Stands where there is nothing to point to.
+/// A dataset that is whole, but was rewritten in a form that cannot be memory-mapped or checked.
+struct Rewritten : Failure {
+  using Failure::Failure;
+};
+
+/// HDF5's null address.
 inline constexpr std::uint64_t kNoAddress = UINT64_MAX;
 inline constexpr std::size_t kChecksumSize = 4;
+/// The largest structure in a file of ours has a few thousand bytes.
+inline constexpr std::uint64_t kMaxStructureBytes = 1 << 20;
 
-/// Jenkins's lookup3 hash, with which HDF5 seals its own structures.
+/// Jenkins's lookup3 hash, the checksum of HDF5's own structures.
 [[nodiscard]] std::uint32_t lookup3(std::string_view bytes);
 
 /// The bytes that HDF5 gives to a field whose values go up to `most`.
@@ -42,11 +49,11 @@ class Cursor {
   std::string_view rest_;
 };
 
-/// A file's structures. No two overlap, so together they may not be larger than the file: that
-/// ends every cycle among them.
+/// Reads a file's HDF5 structures. They never overlap, so it refuses to read more bytes in all than
+/// the file has, which ends any cycle of pointers in a damaged file.
 class Source {
  public:
-  explicit Source(const InputFile& file) : file_(file), allowance_(size()) {}
+  explicit Source(const InputFile& file) : file_(file), budget_(size()) {}
 
   [[nodiscard]] std::uint64_t size() const { return static_cast<std::uint64_t>(file_.size()); }
   [[nodiscard]] bool holds(std::uint64_t address, std::uint64_t count) const {
@@ -58,12 +65,12 @@ class Source {
   [[nodiscard]] std::string read(std::uint64_t address, std::uint64_t count);
   /// What lies between a structure's signature and its checksum, once both have been checked.
   /// `count` includes them.
-  [[nodiscard]] std::string sealed(std::uint64_t address, std::uint64_t count,
-                                   std::string_view signature);
+  [[nodiscard]] std::string read_checked(std::uint64_t address, std::uint64_t count,
+                                         std::string_view signature);
 
  private:
   const InputFile& file_;
-  std::uint64_t allowance_;
+  std::uint64_t budget_;
   std::uint64_t window_address_ = 0;
   std::string window_;  ///< Neighbouring structures come with one system call.
 };

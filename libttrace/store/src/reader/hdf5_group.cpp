@@ -12,13 +12,14 @@ constexpr std::uint64_t kNodeOverhead = 10;
 /// The hash of a link's name, and its place in the heap.
 constexpr std::uint64_t kLinkRecordSize = 11;
 constexpr std::uint64_t kNameTree = 5;
+constexpr std::uint64_t kSoftLink = 2;
 
 /// The "fractal heap" that holds a large group's links. Its blocks form rows of four, and from the
 /// third row on each row's are twice as large. A block past a certain size is a table of blocks.
 class LinkHeap {
  public:
   LinkHeap(Source& source, std::uint64_t address) : source_(source), address_(address) {
-    const std::string header = source.sealed(address, 146, "FRHP");
+    const std::string header = source.read_checked(address, 146, "FRHP");
     Cursor in(header);
     in.expect(1, 0, "heap version");
     in.expect(2, 7, "size of a heap's ids");
@@ -26,7 +27,7 @@ class LinkHeap {
     in.take(1 + 4 + (3 * 8));
     // Nothing here needs the summary of its free space, but h5py reads it when it walks a file.
     if (const auto space = in.number(8); space != kNoAddress)
-      std::ignore = source.sealed(space, 82, "FSHD");
+      std::ignore = source.read_checked(space, 82, "FSHD");
     in.take(8 * 8);
     in.expect(2, kWidth, "heap width");
     first_size_ = in.number(8);
@@ -79,7 +80,7 @@ class LinkHeap {
 
   void add_table(std::uint64_t address, std::uint64_t offset, std::uint64_t rows) {
     const std::string table =
-        source_.sealed(address, kPrefix + (rows * kWidth * 8) + kChecksumSize, "FHIB");
+        source_.read_checked(address, kPrefix + (rows * kWidth * 8) + kChecksumSize, "FHIB");
     Cursor in(table);
     check_place(in, offset);
     for (std::uint64_t row = 0; row < rows; ++row) {
@@ -105,7 +106,7 @@ class LinkHeap {
 class LinkTree {
  public:
   LinkTree(Source& source, const Object& group) : source_(source), heap_(source, group.heap) {
-    const std::string header = source.sealed(group.tree, 38, "BTHD");
+    const std::string header = source.read_checked(group.tree, 38, "BTHD");
     Cursor in(header);
     check_kind(in);
     const auto node_size = in.number(4);
@@ -141,7 +142,7 @@ class LinkTree {
 
   void add_node(std::uint64_t address, std::uint64_t records, std::uint64_t level) {
     if (links_.size() + records > kMostRows) throw Failure("its datasets are past the limit");
-    const std::string node = source_.sealed(
+    const std::string node = source_.read_checked(
         address,
         kNodeOverhead + (records * kLinkRecordSize) + ((records + 1) * pointer_size(level)),
         level == 0 ? "BTLF" : "BTIN");
@@ -167,9 +168,46 @@ class LinkTree {
   std::vector<Link> links_;
 };
 
+/// A group in the original format: a B-tree whose leaves list the links, and a heap of names.
+std::vector<Link> read_symbol_table(Source& source, const Object& group) {
+  const std::string header = source.read(group.heap, 32);
+  Cursor heap(header);
+  if (!heap.take(8).starts_with("HEAP")) fail_at(group.heap);
+  const auto size = heap.number(8);
+  heap.take(8);  // Its free list.
+  if (size > std::uint64_t{16} * kMostRows) fail_at(group.heap);
+  const std::string names = source.read(heap.number(8), size);
+
+  std::vector<Link> links;
+  for (std::vector nodes = {group.tree}; !nodes.empty();) {
+    const auto address = nodes.back();
+    nodes.pop_back();
+    const std::string start = source.read(address, 8);
+    const bool leaf = start.starts_with("SNOD");
+    if (!leaf && !start.starts_with("TREE")) fail_at(address);
+    const auto count = Cursor(std::string_view(start).substr(6)).number(2);
+    if (links.size() + nodes.size() > kMostRows) throw Failure("its datasets are past the limit");
+    // An inner node first points to its two siblings.
+    const std::string entries = source.read(address + (leaf ? 8 : 24), count * (leaf ? 40 : 16));
+    for (Cursor in(entries); in.left() > 0;) {
+      const auto name_offset = std::min(in.number(8), size);
+      const auto target = in.number(8);
+      if (leaf) {
+        const auto name = Cursor(std::string_view(names).substr(name_offset, kLongestName)).text();
+        if (Cursor(in.take(24)).number(4) == kSoftLink) refuse_link(name);
+        links.push_back({std::string(name), target});
+      } else {
+        nodes.push_back(target);
+      }
+    }
+  }
+  return links;
+}
+
 }  // namespace
 
 std::vector<Link> read_links(Source& source, const Object& group) {
+  if (group.symbol_table) return read_symbol_table(source, group);
   return group.heap == kNoAddress ? group.links : LinkTree(source, group).take();
 }
 

@@ -7,17 +7,21 @@ namespace {
 
 constexpr std::string_view kFileSignature = "\x89HDF\r\n\x1a\n";
 constexpr std::size_t kSuperblockSize = 48;
-constexpr std::size_t kMostHeaderBlocks = 64;
+/// Up to the address of the root group.
+constexpr std::size_t kOldSuperblockSize = 72;
+constexpr std::size_t kMaxHeaderBlocks = 64;
 
-enum class Message : std::uint8_t {
+enum class Message : std::uint16_t {
   dataspace = 1,
   link_info = 2,
   datatype = 3,
   link = 6,
   external_files = 7,
   layout = 8,
+  filters = 11,
   attribute = 12,
   continuation = 16,
+  symbol_table = 17,
   attribute_info = 21,
 };
 
@@ -60,7 +64,9 @@ void check_attribute_info(Cursor in) {
 
 Extent parse_storage(Cursor in) {
   in.take(1);
-  if (in.number(1) != 1) throw Failure("it has a dataset that is not stored in one piece");
+  const auto kind = in.number(1);
+  if (kind == 2) throw Rewritten("it has a chunked dataset");
+  if (kind != 1) throw Failure("it has a dataset that is not stored in one piece");
   return {.address = in.number(8), .size = in.number(8)};
 }
 
@@ -71,13 +77,14 @@ void add_link_info(Cursor in, Object& object) {
   object.tree = in.number(8);
 }
 
-/// Appends the blocks in which the header goes on to `more`.
-void add_messages(Cursor in, std::size_t order_size, Object& object, std::vector<Extent>& more) {
-  while (in.left() >= 4 + order_size) {
-    const auto kind = static_cast<Message>(in.number(1));
+/// `gap` bytes follow each message's flags. Appends the header's continuation blocks to `more`.
+void add_messages(Cursor in, std::size_t gap, Object& object, std::vector<Extent>& more) {
+  const std::size_t kind_size = object.checksummed ? 1 : 2;
+  while (in.left() >= kind_size + 3 + gap) {
+    const auto kind = static_cast<Message>(in.number(kind_size));
     const auto size = in.number(2);
     if ((in.number(1) & 2) != 0) throw Failure("it has HDF5 objects that share a description");
-    in.take(order_size);
+    in.take(gap);
     Cursor body(in.take(size));
     switch (kind) {
       case Message::dataspace: object.elements = count_elements(body); break;
@@ -86,9 +93,15 @@ void add_messages(Cursor in, std::size_t order_size, Object& object, std::vector
       case Message::link: object.links.push_back(parse_link(body)); break;
       case Message::external_files: throw Failure("it has a dataset that lies in another file");
       case Message::layout: object.values = parse_storage(body); break;
+      case Message::filters: throw Rewritten("it has a compressed or otherwise filtered dataset");
       case Message::attribute: add_attribute(body, object); break;
       case Message::continuation: more.push_back({body.number(8), body.number(8)}); break;
       case Message::attribute_info: check_attribute_info(body); break;
+      case Message::symbol_table:
+        object.symbol_table = true;
+        object.tree = body.number(8);
+        object.heap = body.number(8);
+        break;
       default: break;
     }
   }
@@ -103,50 +116,61 @@ std::uint64_t Object::attribute(const std::string& name) const {
 }
 
 Object read_root(Source& source) {
-  const std::string start = source.peek(0, kSuperblockSize);
+  const std::string start = source.peek(0, kOldSuperblockSize);
   if (start.empty()) throw Failure("it is empty");
   if (start.starts_with("version https://git-lfs"))
     throw Failure("it is a Git LFS pointer, and `git lfs pull` fetches the file");
   if (!start.starts_with(kFileSignature)) throw Failure("it does not begin as an HDF5 file does");
-  if (start.size() < kSuperblockSize) throw Failure("it ends inside HDF5's first structure");
-  if (const char version = start[kFileSignature.size()]; version != 2 && version != 3)
+  if (start.size() < kOldSuperblockSize) throw Failure("it ends inside HDF5's first structure");
+  const char version = start[kFileSignature.size()];
+  if (version != 0 && version != 2 && version != 3)
     throw Failure("it is in a version of HDF5's format that ttrace does not write");
 
-  const std::string superblock = source.sealed(0, kSuperblockSize, kFileSignature);
+  const bool old = version == 0;
+  const std::string superblock = old ? start.substr(kFileSignature.size())
+                                     : source.read_checked(0, kSuperblockSize, kFileSignature);
   Cursor in(superblock);
-  in.take(1);
+  in.take(old ? 5 : 1);  // Versions.
   in.expect(1, 8, "size of addresses");
   in.expect(1, 8, "size of lengths");
-  in.take(1);
+  in.take(old ? 9 : 1);  // The sizes of tree nodes, and flags.
   in.expect(8, 0, "base address");
   const auto extension = in.number(8);
   if (const auto end = in.number(8); end > source.size())
     throw Failure(fmt::format("it has {} of its {} bytes", source.size(), end));
   if (extension != kNoAddress) std::ignore = read_object(source, extension);
+  in.take(old ? 16 : 0);  // The file driver's block, and the root's name.
   return read_object(source, in.number(8));
 }
 
 Object read_object(Source& source, std::uint64_t address) {
   const std::string start = source.peek(address, 34);
   Cursor in(start);
-  if (!start.starts_with("OHDR\x02")) fail_at(address);
-  in.take(5);
-  const auto flags = in.number(1);
-  in.take((flags & 0x20) != 0 ? 16 : 0);  // Four times.
-  in.take((flags & 0x10) != 0 ? 4 : 0);   // When attributes move to a heap.
-  const auto size = in.number(std::size_t{1} << (flags & 3));
-  if (!source.holds(address, size)) fail_at(address);
-  const std::size_t prefix = start.size() - in.left();
-  const std::size_t order_size = (flags & 4) != 0 ? 2 : 0;
-
-  Object object;
+  Object object{.checksummed = start.starts_with("OHDR\x02")};
   std::vector<Extent> more;
-  const std::string first = source.sealed(address, prefix + size + kChecksumSize, "");
-  add_messages(Cursor(std::string_view(first).substr(prefix)), order_size, object, more);
+  std::size_t gap = 3;
+  if (object.checksummed) {
+    in.take(5);
+    const auto flags = in.number(1);
+    in.take((flags & 0x20) != 0 ? 16 : 0);  // Four timestamps.
+    in.take((flags & 0x10) != 0 ? 4 : 0);   // When attributes move to a heap.
+    const auto size = in.number(std::size_t{1} << (flags & 3));
+    if (!source.holds(address, size)) fail_at(address);
+    const std::size_t prefix = start.size() - in.left();
+    gap = (flags & 4) != 0 ? 2 : 0;
+    const std::string first = source.read_checked(address, prefix + size + kChecksumSize, "");
+    add_messages(Cursor(std::string_view(first).substr(prefix)), gap, object, more);
+  } else {
+    if (in.number(2) != 1) fail_at(address);
+    in.take(6);  // The counts of messages and of links to the object.
+    more.push_back({address + 16, in.number(4)});
+  }
   for (std::size_t i = 0; i < more.size(); ++i) {
-    if (i == kMostHeaderBlocks) fail_at(address);
-    const std::string next = source.sealed(more[i].address, more[i].size, "OCHK");
-    add_messages(Cursor(next), order_size, object, more);
+    const auto [at, size] = more[i];
+    if (i == kMaxHeaderBlocks || size > kMaxStructureBytes) fail_at(address);
+    const std::string block =
+        object.checksummed ? source.read_checked(at, size, "OCHK") : source.read(at, size);
+    add_messages(Cursor(block), gap, object, more);
   }
   return object;
 }
@@ -158,8 +182,12 @@ Link parse_link(Cursor in) {
   in.take((flags & 4) != 0 ? 8 : 0);     // Its number in the order of creation.
   in.take((flags & 0x10) != 0 ? 1 : 0);  // The name's encoding.
   std::string name(in.take(in.number(std::size_t{1} << (flags & 3))));
-  if (!hard) throw Failure(fmt::format("its '{}' is an HDF5 link, and none is followed", name));
+  if (!hard) refuse_link(name);
   return {std::move(name), in.number(8)};
+}
+
+void refuse_link(std::string_view name) {
+  throw Failure(fmt::format("its '{}' is an HDF5 link, and none is followed", name));
 }
 
 }  // namespace ttrace::hdf5

@@ -6,6 +6,7 @@
 #include <array>
 #include <charconv>
 #include <unordered_map>
+#include <utility>
 
 #include "table_reader.h"
 #include "ttrace/limits.h"
@@ -61,7 +62,7 @@ Header read_header(const hdf5::Object& root, const Table& facts, const Table& ax
   header.facts.erase("run_id");
   for (std::size_t row = 0; row < axes.rows(); ++row) {
     header.axes.push_back({std::string(axes.texts("axis").text(row)),
-                           axes.numbers("index").small(row), axes.numbers("size").small(row)});
+                           axes.numbers("index").int32(row), axes.numbers("size").int32(row)});
   }
   check_header(header);
   return header;
@@ -74,11 +75,11 @@ std::vector<Call> read_calls(const Table& table) {
   };
   fill(table.texts("module"), &Table::Column::text, &Call::module);
   fill(table.texts("type"), &Table::Column::text, &Call::type);
-  fill(table.numbers("call"), &Table::Column::small, &Call::index);
-  fill(table.numbers("microbatch"), &Table::Column::small, &Call::microbatch);
-  fill(table.numbers("chunk"), &Table::Column::small, &Call::chunk);
-  fill(table.numbers("parent"), &Table::Column::small, &Call::parent);
-  fill(table.numbers("recomputed"), &Table::Column::small, &Call::recomputed);
+  fill(table.numbers("call"), &Table::Column::int32, &Call::index);
+  fill(table.numbers("microbatch"), &Table::Column::int32, &Call::microbatch);
+  fill(table.numbers("chunk"), &Table::Column::int32, &Call::chunk);
+  fill(table.numbers("parent"), &Table::Column::int32, &Call::parent);
+  fill(table.numbers("recomputed"), &Table::Column::int32, &Call::recomputed);
   fill(table.numbers("entered"), &Table::Column::number, &Call::entered);
   fill(table.numbers("left"), &Table::Column::number, &Call::left);
   check_calls(calls);
@@ -100,7 +101,6 @@ struct IndexReader {
   const Table::Column& missing = index.texts("missing");
   const Table::Column* scale = index.find("scale", true);
   const Table::Column* replaced = index.find("replaced", true);
-  const Table::Column& dataset = index.numbers("dataset");
   const Table::Column& offset = index.numbers("offset");
   const Table::Column& hash = index.numbers("xxh3");
   std::unordered_map<std::string_view, Layout> layouts;
@@ -117,7 +117,7 @@ struct IndexReader {
     record.id.module = module.text(row);
     record.id.role = *known_role;
     record.id.path = path.text(row);
-    record.call_row = call_row.small(row);
+    record.call_row = call_row.int32(row);
     record.dtype = *known_dtype;
     parse_shape(shape.text(row), record.shape);
     record.layout = parsed->second;
@@ -125,7 +125,6 @@ struct IndexReader {
     record.missing = missing.text(row);
     record.scale = read_number(scale, row);
     record.replaced = read_number(replaced, row);
-    record.dataset = dataset.small(row);
     record.offset = offset.number(row);
     record.checksum = static_cast<std::uint64_t>(hash.number(row));
     check_record(record, calls);
@@ -137,45 +136,53 @@ struct IndexReader {
   }
 };
 
-/// We find values by the index alone. Other programs find them by the datasets, so those are
-/// checked too, and have to agree with it.
-class Datasets {
- public:
-  Datasets(hdf5::Source& source, const hdf5::Link& group) : source_(source) {
-    auto links = hdf5::read_links(source, hdf5::read_object(source, group.address));
-    std::ranges::sort(links, {}, &hdf5::Link::address);
-    extents_.resize(links.size());
-    for (const auto& [name, address] : links) {
-      const auto values = hdf5::read_object(source, address).values;
-      std::size_t number = 0;
-      std::string_view rest = name;
-      if (!values || !take_number(rest, number) || !rest.empty() || number >= links.size())
-        throw Failure(fmt::format("'tensors/{}' is none of its tensors", name.substr(0, 200)));
-      extents_[number] = *values;
-    }
+/// Where each dataset in `tensors` lies, by its name, which is a number that counts from 0.
+std::vector<hdf5::Extent> read_extents(hdf5::Source& source, const hdf5::Link& group) {
+  auto links = hdf5::read_links(source, hdf5::read_object(source, group.address));
+  std::ranges::sort(links, {}, &hdf5::Link::address);
+  std::vector<hdf5::Extent> extents(links.size());
+  for (const auto& [name, address] : links) {
+    const auto values = hdf5::read_object(source, address).values;
+    std::size_t number = 0;
+    std::string_view rest = name;
+    if (!values || !take_number(rest, number) || !rest.empty() || number >= links.size())
+      throw Failure(fmt::format("'tensors/{}' is none of its tensors", name.substr(0, 200)));
+    if (source.holds(values->address, values->size)) extents[number] = *values;
   }
+  return extents;
+}
 
-  void check(const Record& record) const {
-    const auto offset = static_cast<std::uint64_t>(record.offset);
-    const auto bytes = static_cast<std::uint64_t>(record.bytes());
-    if (!source_.holds(offset, bytes) || offset % size_of(record.dtype) != 0)
-      throw Failure(fmt::format("{} lies outside the file", to_string(record.id)));
-    if (!record.missing.empty()) return;
-    const auto number = static_cast<std::size_t>(record.dataset);
-    const auto holds = [&](const hdf5::Extent& dataset) {
-      return offset >= dataset.address && offset - dataset.address + bytes <= dataset.size;
-    };
-    if (number >= extents_.size() || (bytes > 0 && !holds(extents_[number]))) {
-      throw Failure(fmt::format("its index and its datasets disagree on {}", to_string(record.id)));
-    }
+/// Checks that each tensor lies in the dataset that the index names. `h5repack` moves datasets and
+/// leaves the index as it was, so the tensors of a dataset that has moved get new offsets.
+void locate_values(std::vector<Entry>& records, const Table::Column& dataset,
+                   std::span<const hdf5::Extent> extents) {
+  const auto require = [](bool holds, const Entry& record) {
+    if (holds) return;
+    throw Failure(fmt::format("its index and its datasets disagree on {}", to_string(record.id)));
+  };
+  std::vector<Slice> indexed(extents.size(), {INT64_MAX, 0});  // What each one's tensors span.
+  for (std::size_t row = 0; row < records.size(); ++row) {
+    Entry& record = records[row];
+    const auto number = static_cast<std::size_t>(dataset.number(row));
+    require(number < extents.size() || !record.missing.empty(), record);
+    if (record.bytes() == 0) record.offset = 0;
+    require(record.offset >= 0 && record.offset <= INT64_MAX - record.bytes(), record);
+    if (record.bytes() == 0) continue;
+    Slice& span = indexed[number];
+    span = {std::min(span.begin, record.offset),
+            std::max(span.end, record.offset + record.bytes())};
+    require(std::cmp_less_equal(span.size(), extents[number].size), record);
   }
+  for (std::size_t row = 0; row < records.size(); ++row) {
+    if (records[row].bytes() == 0) continue;
+    const auto [address, size] = extents[dataset.number(row)];
+    const auto [begin, end] = indexed[dataset.number(row)];
+    if (std::cmp_less(begin, address) || std::cmp_greater(end, address + size))
+      records[row].offset += static_cast<std::int64_t>(address) - begin;
+  }
+}
 
- private:
-  const hdf5::Source& source_;
-  std::vector<hdf5::Extent> extents_;  ///< By the datasets' names, which count from 0.
-};
-
-StepTables read_tables(hdf5::Source& source, const hdf5::Object& root, const RecordVisitor& visit) {
+StepTables read_tables(hdf5::Source& source, const hdf5::Object& root, EntryPool& pool) {
   const auto links = hdf5::read_links(source, root);
   const auto link = [&](std::string_view name) -> const hdf5::Link& {
     const auto found = std::ranges::find(links, name, &hdf5::Link::name);
@@ -189,30 +196,36 @@ StepTables read_tables(hdf5::Source& source, const hdf5::Object& root, const Rec
   const std::array digests = {facts.digest(), axes.digest(), calls.digest(), index.digest()};
   StepTables tables{read_header(root, facts, axes), read_calls(calls),
                     checksum(std::as_bytes(std::span(digests)))};
-  const Datasets datasets(source, link("tensors"));
   IndexReader reader{index};
-  for (std::size_t row = 0; row < index.rows(); ++row) {
-    const Record& record = reader.read(row, tables.header.step, tables.calls);
-    datasets.check(record);
-    visit(record, index.rows());
-  }
+  tables.records.reserve(index.rows());
+  for (std::size_t row = 0; row < index.rows(); ++row)
+    tables.records.push_back(pool.add(reader.read(row, tables.header.step, tables.calls)));
+  locate_values(tables.records, index.numbers("dataset"), read_extents(source, link("tensors")));
+  // Last, so that compression or chunking, which also cause this, are named instead.
+  if (!std::ranges::all_of(std::array{&facts, &axes, &calls, &index}, &Table::checksummed))
+    throw hdf5::Rewritten("its tables have HDF5 headers without checksums");
   return tables;
 }
 
 }  // namespace
 
-StepTables read_step(const InputFile& file, const RecordVisitor& visit) {
+StepTables read_step(const InputFile& file, EntryPool& pool) {
   std::uint64_t format = 0;
   try {
     hdf5::Source source(file);
     const hdf5::Object root = hdf5::read_root(source);
     format = root.attribute("ttrace_format");
-    if (format == kTraceFormat) return read_tables(source, root, visit);
+    if (format == kTraceFormat) return read_tables(source, root, pool);
   } catch (const Error& error) {
     const Problem& problem = error.problem();
     throw damaged_file(
         file.path(),
         problem.summary + (problem.evidence.empty() ? "" : ": " + problem.evidence.front()));
+  } catch (const hdf5::Rewritten& failure) {
+    throw Error(
+        fmt::format("{} was rewritten in a form that ttrace cannot read", file.path().string()),
+        {failure.what()},
+        "use the original, or convert it with `h5repack --low=1 -f NONE -l CONTI IN OUT`");
   } catch (const Failure& failure) {
     throw damaged_file(file.path(), failure.what());
   }

@@ -17,7 +17,7 @@ namespace {
 constexpr std::uint64_t kIntegerClass = 0;
 constexpr std::uint64_t kTextClass = 3;
 constexpr std::uint64_t kCompoundClass = 6;
-constexpr std::uint64_t kMostColumns = 64;
+constexpr std::uint64_t kMaxColumns = 64;
 
 }  // namespace
 
@@ -30,6 +30,7 @@ Table::Table(Source& source, const Link& link) : name_(link.name) {
     fail(fmt::format("has {} rows of {} bytes, past the limit of {} rows or {} GiB", rows_,
                      row_size_, kMostRows, kLargestTable >> 30));
   }
+  checksummed_ = dataset.checksummed;
   if (rows_ * row_size_ != dataset.values->size) fail("is not as large as its rows");
   if (rows_ > 0) bytes_ = source.read(dataset.values->address, dataset.values->size);
   digest_ = checksum(std::as_bytes(std::span(bytes_)));
@@ -39,23 +40,23 @@ Table::Table(Source& source, const Link& link) : name_(link.name) {
 void Table::read_columns(Cursor type) {
   const auto kind = type.number(1);
   const auto count = type.number(3);
-  if ((kind & 15) != kCompoundClass || kind >> 4 < 3 || count > kMostColumns)
+  if ((kind & 15) != kCompoundClass || kind >> 4 < 3 || count > kMaxColumns)
     fail("has no columns that ttrace wrote");
   row_size_ = type.number(4);
   for (std::uint64_t i = 0; i < count; ++i) {
     Column& column = columns_.emplace_back();
-    column.table_ = this;
-    column.name_ = type.text();
-    column.offset_ = type.number(field_size(row_size_));
+    column.table = this;
+    column.name = type.text();
+    column.offset = type.number(field_size(row_size_));
     const auto of_class = type.number(1) & 15;
     const bool big_endian = (type.number(3) & 1) != 0;
-    column.size_ = type.number(4);
-    column.is_text_ = of_class == kTextClass;
-    const bool plain = column.is_text_ ? column.size_ <= kLongestFact
-                                       : of_class == kIntegerClass && !big_endian &&
-                                             column.size_ == sizeof(std::int64_t);
-    if (!plain || column.offset_ + column.size_ > row_size_) fail("has an unknown type of column");
-    type.take(column.is_text_ ? 0 : 4);  // Which of an integer's bits count.
+    column.size = type.number(4);
+    column.is_text = of_class == kTextClass;
+    const bool plain = column.is_text ? column.size <= kLongestFact
+                                      : of_class == kIntegerClass && !big_endian &&
+                                            column.size == sizeof(std::int64_t);
+    if (!plain || column.offset + column.size > row_size_) fail("has an unknown type of column");
+    type.take(column.is_text ? 0 : 4);  // Which of an integer's bits count.
   }
 }
 
@@ -64,8 +65,8 @@ void Table::fail(std::string_view how) const {
 }
 
 const Table::Column* Table::find(std::string_view name, bool is_text) const {
-  const auto found = std::ranges::find(columns_, name, &Column::name_);
-  return found == columns_.end() || found->is_text_ != is_text ? nullptr : &*found;
+  const auto found = std::ranges::find(columns_, name, &Column::name);
+  return found == columns_.end() || found->is_text != is_text ? nullptr : &*found;
 }
 
 const Table::Column& Table::column(std::string_view name, bool is_text) const {
@@ -74,25 +75,22 @@ const Table::Column& Table::column(std::string_view name, bool is_text) const {
   return *found;
 }
 
-std::string_view Table::Column::cell(std::size_t row) const {
-  return std::string_view(table_->bytes_).substr((row * table_->row_size_) + offset_, size_);
-}
-
 std::string_view Table::Column::text(std::size_t row) const {
-  const auto padded = cell(row);
+  const auto padded =
+      std::string_view(table->bytes_).substr((row * table->row_size_) + offset, size);
   return padded.substr(0, padded.find('\0'));
 }
 
 std::int64_t Table::Column::number(std::size_t row) const {
   std::int64_t value = 0;
-  std::memcpy(&value, cell(row).data(), sizeof(value));
+  std::memcpy(&value, &table->bytes_[(row * table->row_size_) + offset], sizeof(value));
   return value;
 }
 
-int Table::Column::small(std::size_t row) const {
+int Table::Column::int32(std::size_t row) const {
   const auto value = number(row);
   if (!std::in_range<int>(value))
-    table_->fail(fmt::format("has {} as the {} of row {}", value, name_, row));
+    table->fail(fmt::format("has {} as the {} of row {}", value, name, row));
   return static_cast<int>(value);
 }
 

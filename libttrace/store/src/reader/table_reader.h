@@ -7,27 +7,21 @@
 
 namespace ttrace::hdf5 {
 
-/// What a `TableWriter` wrote, read whole and checked against its checksum. Throws `Failure`.
+/// A compound dataset, read whole and checked against its checksum. Throws `Failure`.
 class Table {
  public:
   /// One field of every row. It lives as long as its table.
-  class Column {
-   public:
+  struct Column {
+    const Table* table = nullptr;
+    std::string name;
+    std::size_t offset = 0;
+    std::size_t size = 0;
+    bool is_text = false;
+
     [[nodiscard]] std::string_view text(std::size_t row) const;
     [[nodiscard]] std::int64_t number(std::size_t row) const;
-    /// A number that must fit an `int`.
-    [[nodiscard]] int small(std::size_t row) const;
-
-   private:
-    friend class Table;
-
-    [[nodiscard]] std::string_view cell(std::size_t row) const;
-
-    const Table* table_ = nullptr;
-    std::string name_;
-    std::size_t offset_ = 0;
-    std::size_t size_ = 0;
-    bool is_text_ = false;
+    /// Fails if the number does not fit.
+    [[nodiscard]] int int32(std::size_t row) const;
   };
 
   Table(Source& source, const Link& link);
@@ -36,6 +30,8 @@ class Table {
 
   [[nodiscard]] std::size_t rows() const { return rows_; }
   [[nodiscard]] std::uint64_t digest() const { return digest_; }
+  /// Whether a checksum also guards the names and offsets of its columns.
+  [[nodiscard]] bool checksummed() const { return checksummed_; }
   [[nodiscard]] const Column* find(std::string_view name, bool is_text) const;
   [[nodiscard]] const Column& numbers(std::string_view name) const { return column(name, false); }
   [[nodiscard]] const Column& texts(std::string_view name) const { return column(name, true); }
@@ -49,6 +45,7 @@ class Table {
   std::size_t rows_ = 0;
   std::size_t row_size_ = 0;
   std::uint64_t digest_ = 0;
+  bool checksummed_ = false;
   std::vector<Column> columns_;
   std::string bytes_;
 };

@@ -34,19 +34,4 @@ void fail() {
   throw Failure("HDF5: " + reason);
 }
 
-Handle file_access() {
-  Handle list(H5Pcreate(H5P_FILE_ACCESS));
-#if H5_VERSION_GE(1, 10, 7)
-  check(H5Pset_file_locking(list, false, true));
-#endif
-  return list;
-}
-
-void write_attribute(hid_t object, const char* name, std::uint64_t value) {
-  const Handle space(H5Screate(H5S_SCALAR));
-  Handle attribute(H5Acreate2(object, name, H5T_STD_U64LE, space, H5P_DEFAULT, H5P_DEFAULT));
-  check(H5Awrite(attribute, H5T_NATIVE_UINT64, &value));
-  attribute.close();
-}
-
 }  // namespace ttrace::hdf5

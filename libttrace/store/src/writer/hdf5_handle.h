@@ -9,7 +9,7 @@
 
 namespace ttrace::hdf5 {
 
-/// Sets the library up and keeps other threads out of it. Hold it around every use.
+/// Initializes libhdf5 and takes its global lock. Hold it around every call into the library.
 [[nodiscard]] std::unique_lock<std::mutex> lock();
 
 /// Throws `Failure` with the library's own reason.
@@ -21,7 +21,7 @@ Status check(Status status) {
   return status;
 }
 
-/// Owns an identifier of any kind.
+/// Owns an `hid_t` of any kind.
 class Handle {
  public:
   Handle() = default;
@@ -37,17 +37,11 @@ class Handle {
   }
 
   /// Closing writes to the file, so a writer must learn whether it worked.
-  void close() { check(H5Idec_ref(release())); }
-  hid_t release() { return std::exchange(id_, H5I_INVALID_HID); }
+  void close() { check(H5Idec_ref(std::exchange(id_, H5I_INVALID_HID))); }
   operator hid_t() const { return id_; }  // NOLINT(*-explicit-*): passed straight to the C API
 
  private:
   hid_t id_ = H5I_INVALID_HID;
 };
-
-/// File access without locks, which shared file systems often refuse.
-[[nodiscard]] Handle file_access();
-
-void write_attribute(hid_t object, const char* name, std::uint64_t value);
 
 }  // namespace ttrace::hdf5

@@ -15,8 +15,8 @@ namespace {
 
 // The optimizer's step brings several times the bytes of the weights, all at once and at the end.
 constexpr std::int64_t kLeadFactor = 3;
-constexpr std::int64_t kMostLead = std::int64_t{2} << 30;
-constexpr std::int64_t kLeastWritten = std::int64_t{16} << 20;
+constexpr std::int64_t kMaxLead = std::int64_t{2} << 30;
+constexpr std::int64_t kMinWritten = std::int64_t{16} << 20;
 constexpr std::int64_t kReserveStep = std::int64_t{1} << 20;
 constexpr std::int64_t kLengthStep = 32 * kReserveStep;
 
@@ -41,17 +41,17 @@ bool lengthen(int descriptor, std::int64_t least) {
 
 bool PageReserve::grow(int descriptor, std::int64_t written) noexcept {
   const std::int64_t from = std::max(end_, written);
-  if (refused_ || written < kLeastWritten ||
-      from - written >= std::min(kLeadFactor * written, kMostLead)) {
+  if (disabled_ || written < kMinWritten ||
+      from - written >= std::min(kLeadFactor * written, kMaxLead)) {
     return false;
   }
-  refused_ = !has_cheap_holes(descriptor) || !lengthen(descriptor, from + kReserveStep);
-  if (refused_) return false;
+  disabled_ = !has_cheap_holes(descriptor) || !lengthen(descriptor, from + kReserveStep);
+  if (disabled_) return false;
   end_ = from + kReserveStep;
   std::array<std::byte, kReserveStep / 16> zeros;
-  for (std::int64_t at = from; at < end_ && !refused_; at += std::ssize(zeros))
-    refused_ = ::pread(descriptor, zeros.data(), zeros.size(), at) < 0;
-  return !refused_;
+  for (std::int64_t at = from; at < end_ && !disabled_; at += std::ssize(zeros))
+    disabled_ = ::pread(descriptor, zeros.data(), zeros.size(), at) < 0;
+  return !disabled_;
 }
 
 }  // namespace ttrace

@@ -4,7 +4,7 @@
 
 namespace ttrace {
 
-/// Has the system allocate the cache pages that a growing file is about to need. That is half of
+/// Pre-allocates the page cache that a growing file is about to need. That is half of
 /// a write's time, and far more on a virtual machine whose memory is backed only when touched.
 /// It lengthens the file by a hole, and reads that: no block of the disk is used.
 class PageReserve {
@@ -15,7 +15,7 @@ class PageReserve {
 
  private:
   std::int64_t end_ = 0;
-  bool refused_ = false;
+  bool disabled_ = false;
 };
 
 }  // namespace ttrace

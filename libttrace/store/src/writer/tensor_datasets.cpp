@@ -18,9 +18,9 @@ static_assert(std::endian::native == std::endian::little, "traces are mapped, no
 
 /// Creating a dataset takes about as long as writing this many bytes.
 constexpr std::int64_t kPackedBelow = std::int64_t{64} << 10;
-constexpr std::int64_t kFullPack = std::int64_t{1} << 20;
+constexpr std::int64_t kPackBytes = std::int64_t{1} << 20;
 /// From this size on, reserving a tensor's blocks at once is quicker than one by one.
-constexpr std::int64_t kReservedFrom = std::int64_t{1} << 20;
+constexpr std::int64_t kFallocateFrom = std::int64_t{1} << 20;
 
 Handle small_float(std::size_t bytes, std::size_t exponent_bits) {
   const std::size_t bits = bytes * 8;
@@ -61,10 +61,10 @@ TensorDatasets::TensorDatasets(hid_t file, int descriptor)
   check(H5Pset_obj_track_times(creation_, false));
 }
 
-TensorDatasets::Place TensorDatasets::begin(const Record& record) {
+TensorDatasets::Location TensorDatasets::begin(const Record& record) {
   if (record.bytes() < kPackedBelow) {
     filling_ = &packs_[record.dtype];
-    if (std::ssize(filling_->bytes) >= kFullPack) flush(record.dtype, *filling_);
+    if (std::ssize(filling_->bytes) >= kPackBytes) flush(record.dtype, *filling_);
     if (filling_->dataset < 0) filling_->dataset = new_dataset();
     return {filling_->dataset, std::ssize(filling_->bytes)};
   }
@@ -72,7 +72,7 @@ TensorDatasets::Place TensorDatasets::begin(const Record& record) {
   const auto dataset = new_dataset();
   create(dataset, record.dtype, record.flat ? Shape{record.flat->size()} : record.shape);
   // Only a hint: not every file system can, and the write itself reports a full disk.
-  if (record.bytes() >= kReservedFrom)
+  if (record.bytes() >= kFallocateFrom)
     std::ignore = ::fallocate(descriptor_, 0, position_, record.bytes());
   return {dataset};
 }
@@ -86,8 +86,8 @@ void TensorDatasets::flush() {
   for (auto& [dtype, pack] : packs_) flush(dtype, pack);
 }
 
-std::int64_t TensorDatasets::offset_in_file(Place place) const {
-  return offsets_.at(static_cast<std::size_t>(place.dataset)) + place.offset;
+std::int64_t TensorDatasets::offset_in_file(Location location) const {
+  return offsets_.at(static_cast<std::size_t>(location.dataset)) + location.offset;
 }
 
 std::int64_t TensorDatasets::new_dataset() {
@@ -102,8 +102,8 @@ void TensorDatasets::create(std::int64_t dataset, DType dtype, const Shape& shap
   const Handle space(H5Screate_simple(static_cast<int>(dims.size()), dims.data(), nullptr));
   Handle created(H5Dcreate2(group_, std::to_string(dataset).c_str(), types_[dtype], space,
                             H5P_DEFAULT, creation_, H5P_DEFAULT));
-  const bool has_place = element_count(shape) > 0;
-  position_ = has_place ? check(static_cast<std::int64_t>(H5Dget_offset(created))) : 0;
+  const bool has_storage = element_count(shape) > 0;
+  position_ = has_storage ? check(static_cast<std::int64_t>(H5Dget_offset(created))) : 0;
   offsets_[static_cast<std::size_t>(dataset)] = position_;
   created.close();
 }

@@ -9,13 +9,13 @@
 
 namespace ttrace {
 
-/// The group `tensors` of a file that is being written. HDF5 only finds each dataset its place. The
-/// values go there through a descriptor of our own, past the library's buffers and its global lock.
-/// Hold that lock to construct, close or destroy this, and not otherwise.
+/// The group `tensors` of a file that is being written. HDF5 only allocates each dataset. The
+/// values are written through our own descriptor, bypassing the library's buffers and its global
+/// lock. Hold that lock to construct, close or destroy this, and not otherwise.
 class TensorDatasets {
  public:
   /// Where a tensor's values begin, in bytes from the start of a dataset.
-  struct Place {
+  struct Location {
     std::int64_t dataset = -1;
     std::int64_t offset = 0;
   };
@@ -23,13 +23,13 @@ class TensorDatasets {
   TensorDatasets(hid_t file, int descriptor);
 
   /// Makes room for the record's values, which `append` then gets in order.
-  Place begin(const Record& record);
+  Location begin(const Record& record);
   void append(std::span<const std::byte> piece);
-  /// Writes what is still in memory. From then on `offset_in_file` knows every place.
+  /// Writes what is still in memory. From then on `offset_in_file` knows every location.
   void flush();
   void close() { group_.close(); }
 
-  [[nodiscard]] std::int64_t offset_in_file(Place place) const;
+  [[nodiscard]] std::int64_t offset_in_file(Location location) const;
   /// Where the values that have been written end.
   [[nodiscard]] std::int64_t end() const { return end_; }
 

@@ -9,7 +9,7 @@
 
 namespace ttrace {
 
-/// A number format. `tf32` names a precision of arithmetic and is stored as `f32`.
+/// `tf32` names a precision of arithmetic and is stored as `f32`.
 enum class DType : std::uint8_t {
   f64,
   f32,
@@ -34,21 +34,22 @@ enum class DType : std::uint8_t {
 
 /// The gap between 1 and the next number; 0 for integers.
 [[nodiscard]] double epsilon(DType dtype);
-/// The gap between the numbers nearest to 0; 0 for integers.
+/// The smallest subnormal number; 0 for integers.
 [[nodiscard]] double smallest_step(DType dtype);
-/// The largest finite number of a floating format.
+/// The largest finite number of a floating-point dtype.
 [[nodiscard]] double largest(DType dtype);
+/// The one with the larger epsilon.
 [[nodiscard]] DType coarser(DType a, DType b);
 
-/// The relative difference between two runs' results of a matrix product in FP8, when each run
-/// rounds both operands on a grid of its own. One rounding's RMS is 0.21 epsilon. The operands are
+/// The relative difference between two runs' results of an FP8 matmul, when each run quantizes
+/// both operands with its own scales. One rounding's RMS is 0.21 epsilon. The operands are
 /// E4M3, but for the gradient in the backward pass, which is E5M2.
 [[nodiscard]] constexpr double fp8_product_error(bool backward) { return backward ? 0.083 : 0.053; }
 
-/// The nearest number of a floating format, ties to even. Overflow is not modelled.
+/// The nearest number of a floating-point dtype, ties to even. Overflow is not modelled.
 [[nodiscard]] double round_to(DType dtype, double value);
 
-/// Elements that lie side by side in memory. Does not own them.
+/// A view of contiguous elements, which need not be aligned.
 struct Values {
   const std::byte* data = nullptr;
   DType dtype = DType::f32;
@@ -61,7 +62,7 @@ struct Values {
 /// Converts the first `out.size()` values. Exact, except for integers beyond 2^53.
 void widen(Values values, std::span<double> out);
 
-/// The bytes of the nearest numbers of a format that is not FP8.
+/// Rounds the values to a dtype, which must not be FP8, and returns their bytes.
 [[nodiscard]] std::vector<std::byte> narrow(std::span<const double> values, DType dtype);
 
 }  // namespace ttrace

@@ -6,7 +6,7 @@
 
 namespace ttrace {
 
-/// Why something could not be done, in the three parts that every message of ours has.
+/// An error message: what failed, the evidence, and the next step.
 struct Problem {
   std::string summary;
   std::vector<std::string> evidence;

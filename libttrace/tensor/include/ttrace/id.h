@@ -13,7 +13,7 @@ enum class Role : std::uint8_t {
   input,
   output,
   output_grad,
-  input_grad,  ///< The module's own share, without that of the input's other consumers.
+  input_grad,  ///< This call's contribution only, without the input's other consumers'.
   weight,      ///< A parameter as the forward pass used it.
   buffer,
   gradient,  ///< A parameter's gradient as handed to the optimizer.
@@ -42,10 +42,11 @@ struct TensorId {
   friend auto operator<=>(const TensorId&, const TensorId&) = default;
 };
 
-/// Calls that are no module's. Each is named as a child of the module whose own code made it.
+/// Pseudo-modules: ops that are recorded like calls, as children of the module that ran them.
 inline constexpr std::string_view kChoiceMark = "<topk>";
 inline constexpr std::string_view kDropoutMark = "<dropout>";
-inline constexpr std::string_view kRandomMark = "<random>";  ///< Its draws cannot be seen.
+inline constexpr std::string_view kRandomMark =
+    "<random>";  ///< Other RNG use; no values are stored.
 inline constexpr std::string_view kOpMark = "<op>";
 inline constexpr std::string_view kBackwardOpMark = "<backward op>";
 

@@ -32,7 +32,7 @@ struct Slice {
 /// For each dim, the ranges of the whole that a shard holds, in the shard's own order.
 using Region = std::vector<std::vector<Slice>>;
 
-/// How a tensor is spread over one mesh axis.
+/// How a tensor is distributed over one mesh axis, like a DTensor placement.
 struct Split {
   enum class Kind : std::uint8_t {
     replicated,
@@ -69,7 +69,7 @@ struct Placement {
   friend auto operator<=>(const Placement&, const Placement&) = default;
 };
 
-/// Where one shard lies in the whole. The first placement cuts the whole, the next cuts that part.
+/// Where one shard lies in the whole. The first placement shards the whole, the next that shard.
 using Layout = std::vector<Placement>;
 
 /// "replicated", "slice(1)", "slice(0,4:1:1)", "zigzag(0)", "sum" or "mean".

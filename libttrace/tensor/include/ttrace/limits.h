@@ -15,24 +15,24 @@ inline constexpr int kMostRows = 10'000'000;
 inline constexpr std::int64_t kLargestTable = std::int64_t{4} << 30;
 /// HDF5's own limit.
 inline constexpr int kMostDims = 32;
-/// Of a shard. Times `kMostRanks`, it still fits 64 bits.
+/// Per shard. Times `kMostRanks`, it still fits 64 bits.
 inline constexpr std::int64_t kMostElements = std::int64_t{1} << 40;
-/// Of a mesh or a layout.
+/// Per mesh or layout.
 inline constexpr int kMostAxes = 16;
 /// The fused parts of a dim that are each sliced on their own.
 inline constexpr int kMostSections = 4096;
-/// In bytes: of a module, its class, a tensor or an axis, or the reason why values are missing.
+/// In bytes, for the name of a module, class, tensor or axis, and for why values are missing.
 inline constexpr int kLongestName = 8192;
 /// Linux allows a command line of 2 MiB by default.
 inline constexpr int kLongestFact = 4 << 20;
 inline constexpr int kDeepestCall = 1000;
-/// Of one module in one microbatch, and also the microbatches of a step.
+/// The calls of one module in one microbatch, and also the microbatches of a step.
 inline constexpr int kMostRepeats = 1'000'000;
 /// The pipeline chunks of one rank.
 inline constexpr int kMostChunks = 1000;
-/// The layouts that inference weighs for one tensor.
+/// The layouts that inference tries for one tensor.
 inline constexpr int kMostGuesses = 1'000'000;
-/// The ways of reading a tensor's undeclared ranks as a mesh that cuts dims, times those ranks.
+/// For a tensor with no declared layout: the possible meshes and sharded dims, times its ranks.
 inline constexpr int kMostPlacements = 20'000'000;
 
 inline constexpr std::int64_t kLargestRunFile = 16 << 20;
@@ -41,7 +41,7 @@ inline constexpr int kDeepestJson = 32;
 
 inline constexpr std::int64_t kLargestYaml = 1 << 20;
 inline constexpr int kDeepestYaml = 32;
-/// With aliases written out.
+/// After aliases are expanded.
 inline constexpr int kMostYamlValues = 100'000;
 inline constexpr std::int64_t kMostYamlText = 16 << 20;
 

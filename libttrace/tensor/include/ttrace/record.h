@@ -21,9 +21,11 @@ struct Call {
   int chunk = 0;    ///< Which of the rank's pipeline chunks ran it.
   int parent = -1;  ///< The row of the enclosing call.
   bool recomputed = false;
-  /// The rank's clock ticks at every entry and exit.
+  /// A logical clock, which advances at every entry and exit on this rank.
   std::int64_t entered = 0;
   std::int64_t left = 0;
+
+  friend auto operator<=>(const Call&, const Call&) = default;
 };
 
 /// One rank's shard of a tensor, for one microbatch.
@@ -39,10 +41,10 @@ struct Record {
   std::string missing;
   /// For FP8: the tensor is the stored values divided by this.
   std::optional<double> scale;
-  /// If the run went on with a substitute: how far the stored values are from it, relatively.
+  /// If the run continued with the reference's tensor instead: the relative error between the two.
   std::optional<double> replaced;
 
-  // The store fills these in. Records with equal values share one place.
+  // The writer fills these in. Records with equal values share one offset.
   std::int64_t dataset = -1;
   std::int64_t offset = 0;
   std::uint64_t checksum = 0;
@@ -53,7 +55,7 @@ struct Record {
   }
 };
 
-/// What one rank says about one step.
+/// The metadata of one rank's step.
 struct Header {
   std::string run_id;
   int step = 0;

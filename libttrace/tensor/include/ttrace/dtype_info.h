@@ -7,7 +7,7 @@
 
 namespace ttrace {
 
-struct NumberFormat {
+struct DTypeInfo {
   std::string_view name;
   std::size_t size;
   int mantissa = 0;  // Stored fraction bits; 0 marks an integer.
@@ -16,7 +16,7 @@ struct NumberFormat {
 };
 
 /// In the order of `DType`.
-inline constexpr std::array<NumberFormat, 13> kNumberFormats = {{
+inline constexpr std::array<DTypeInfo, 13> kDTypeInfos = {{
     {"float64", 8, 52, -1022, std::numeric_limits<double>::max()},
     {"float32", 4, 23, -126, std::numeric_limits<float>::max()},
     {"tensorfloat32", 4, 10, -126, std::numeric_limits<float>::max()},
@@ -32,8 +32,8 @@ inline constexpr std::array<NumberFormat, 13> kNumberFormats = {{
     {"bool", 1},
 }};
 
-constexpr const NumberFormat& number_format(DType dtype) {
-  return kNumberFormats.at(static_cast<std::size_t>(dtype));
+constexpr const DTypeInfo& dtype_info(DType dtype) {
+  return kDTypeInfos.at(static_cast<std::size_t>(dtype));
 }
 
 /// TF32 is stored as FP32, and bool as a byte.
