@@ -75,7 +75,8 @@ def test_links_are_still_not_followed(pair, link):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ("-f GZIP=1", "compressed"),
+        ("-m 1 -f GZIP=1", "compressed"),
+        ("-f index:GZIP=1", "compressed"),
         ("-l index:CHUNK=4", "chunked"),
         ("-l CONTI", "without checksums"),
     ],
