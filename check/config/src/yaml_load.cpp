@@ -41,7 +41,7 @@ std::string to_utf8(const YamlFile& file, int line, std::string bytes, const cha
 /// yaml-cpp decodes UTF-16 too, but the sentinel and these repairs need the text. It does not end
 /// a line at a lone CR, and takes no-break spaces and a joined file's byte order mark for letters.
 std::string normalized(const YamlFile& file, std::string text) {
-  const bool big_endian = text.starts_with("\xFE\xFF") || text.find('\0') == 0;
+  const bool big_endian = text.starts_with("\xFE\xFF") || text.starts_with('\0');
   if (big_endian || text.starts_with("\xFF\xFE") || text.find('\0') == 1)
     text = to_utf8(file, 1, text, big_endian ? "UTF-16BE" : "UTF-16LE");
   for (const auto& [pattern, replacement] :
