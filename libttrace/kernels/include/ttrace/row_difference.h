@@ -35,7 +35,7 @@ struct Operands {
 
 /// A range of elements that is contiguous in both operands, and how it divides into rows.
 struct RowRun {
-  std::int64_t reference = 0;  ///< The first element's index in the reference's addends and guides.
+  std::int64_t reference = 0;  ///< The first element's index in the reference's tensors.
   std::int64_t candidate = 0;  ///< The same for the candidate.
   std::int64_t size = 0;
   std::int64_t row_length = 1;
