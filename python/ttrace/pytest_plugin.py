@@ -55,17 +55,17 @@ class Check:
         """
         __tracebackhide__ = True
         from ttrace import _build, _core
+        from ttrace._api.pickled_function import PickledFunction
         from ttrace._api.ranks import Launch
-        from ttrace._api.sending import Sent
 
         if not isinstance(ranks, int) or ranks < 1:
             raise error(f"cannot run on {ranks!r} ranks", advice="pass a number from 1 on")
         folder = Path(tempfile.mkdtemp(prefix="ttrace-", dir=self._folder))
-        sent = Sent(function)
+        pickled = PickledFunction(function)
         reference, candidate = "the function on 1 rank", f"the function on {ranks} ranks"
 
         def run(command: str, trace: Path, log: Path) -> bool:
-            launch = Launch(sent, backend, timeout, log.absolute())
+            launch = Launch(pickled, backend, timeout, log.absolute())
             return launch.run(1 if command == reference else ranks, str(trace.absolute()))
 
         options = {  # By their keys in ttrace.yaml.

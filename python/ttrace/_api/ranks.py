@@ -8,7 +8,7 @@ import time
 from multiprocessing import connection
 from pathlib import Path
 
-from ttrace._api.sending import Sent
+from ttrace._api.pickled_function import PickledFunction
 from ttrace._attach import startup
 
 # Ranks are forked from a fresh process that has imported these and done nothing else. Forking the
@@ -20,7 +20,7 @@ _SLOW_IMPORTS = ["torch", "torch._dynamo", "ttrace._session.block", "pytest"]
 class Launch:
     """How to run one function, any number of times."""
 
-    function: Sent
+    function: PickledFunction
     backend: str
     timeout: float
     log: Path

@@ -11,9 +11,9 @@ from typing import Any
 from ttrace._errors import error
 
 
-class Sent:
-    """Its module is imported only by `load`, and so sees the variables that the process has set by
-    then. One that pytest imported by its path, and that has no importable name, is found too."""
+class PickledFunction:
+    """Only `load` imports the function's module, which therefore sees the rank's environment. A
+    module that pytest imported by its path, and that has no importable name, is found too."""
 
     def __init__(self, function: Callable[[], object]) -> None:
         files: dict[str, str | None] = {}
