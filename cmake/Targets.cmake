@@ -4,12 +4,13 @@ add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers
 # With CMAKE_UNITY_BUILD a folder is one translation unit, so its private names must all differ.
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0 CACHE STRING "How many files make one unit; 0 for all")
 
-# Makes the current folder the target ttrace_<name>. A target sees only the headers of the folders
-# that it links to, so an include against the architecture does not compile.
+# Makes the current folder, or the subfolder that a third argument names with its slash, the target
+# ttrace_<name>. A target sees only the headers of the folders that
+# it links to, so an include against the architecture does not compile.
 function(ttrace_library name kind)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN}src/*.cpp)
   add_library(ttrace_${name} ${kind} ${sources})
-  target_include_directories(ttrace_${name} PUBLIC include)
+  target_include_directories(ttrace_${name} PUBLIC ${ARGN}include PRIVATE ${ARGN}src)
   # A Highway kernel includes its own file once for each instruction set, so it must stand alone.
   foreach(source IN LISTS sources)
     file(STRINGS ${source} includes_itself REGEX "hwy/foreach_target.h")

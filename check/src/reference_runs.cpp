@@ -29,7 +29,7 @@ fs::path active_calibration(const fs::path& recording, Mode mode) {
 
 fs::path stored_calibration(const fs::path& recording, DType candidate_dtype, Mode mode) {
   return recording / kCalibrations /
-         fmt::format("{}{}.json", to_string(coarser(traits_of(recording).format, candidate_dtype)),
+         fmt::format("{}{}.json", to_string(coarser(traits_of(recording).dtype, candidate_dtype)),
                      mode == Mode::plain ? "" : "-isolated");
 }
 

@@ -53,13 +53,13 @@ void StagedCheck::run_stages() {
   if (report_.remedy == Remedy::load_weights && !load_weights()) return;
   const fs::path plain_reference = reference_->folder;
   const auto with_dropout = turn_off_dropout();
-  if (report_.verdict == Verdict::incomparable && report_.remedy != Remedy::replay_choices) return;
+  if (report_.verdict == Verdict::incomparable && report_.remedy != Remedy::replay_routing) return;
   if (request_.calibrate) calibrate();
-  if (report_.remedy == Remedy::replay_choices) replay_routing();
+  if (report_.remedy == Remedy::replay_routing) replay_routing();
   if (report_.verdict == Verdict::match && with_dropout) {
     audit_dropout(report_, plain_reference, *with_dropout, request_.options);
     if (report_.audited_masks == 0)
-      notes_.emplace_back("with dropout on, no mask could be audited");
+      notes_.push_back(Evidence{"no-mask-audited"});
   } else {
     should_narrow_ = request_.narrow && !blamed_modules(report_).empty();
   }
@@ -81,7 +81,7 @@ bool StagedCheck::load_weights() {
   try {
     recorder_.record(candidate_);
   } catch (const Error& error) {
-    notes_.push_back("loading the reference's weights failed: " + std::string(error.what()));
+    notes_.push_back(Evidence{"loading-failed", {{"why", error.what()}}});
     return false;
   }
   compare_runs();
@@ -103,17 +103,16 @@ std::optional<fs::path> StagedCheck::turn_off_dropout() {
   candidate_.run.without_dropout = true;
   recorder_.record(candidate_);
   compare_runs();
-  notes_.emplace_back("the tensors were compared with dropout turned off in both runs");
+  notes_.push_back(Evidence{"dropout-turned-off"});
   return with_dropout;
 }
 
 void StagedCheck::calibrate() {
-  const DType dtype = traits_of(candidate_.folder).format;
+  const DType dtype = traits_of(candidate_.folder).dtype;
   const int cost = ReferenceRuns::calibration_jobs(*reference_, dtype, Mode::plain);
-  const int replays = report_.remedy == Remedy::replay_choices ? 1 : 0;
+  const int replays = report_.remedy == Remedy::replay_routing ? 1 : 0;
   if (cost > 0 && !recorder_.can_launch(cost + replays)) {
-    notes_.push_back(fmt::format(
-        "max-jobs left no room for {} calibration runs, so smaller faults may have passed", cost));
+    notes_.push_back(Evidence{"no-room-to-calibrate", {{"runs", cost}}});
     return;
   }
   references_.calibrate(*reference_, dtype, Mode::plain);
@@ -133,16 +132,16 @@ void StagedCheck::narrow_down(Report& report) {
   try {
     if (should_narrow_) isolate(report);
   } catch (const Error& error) {
-    notes_.push_back("narrowing it down failed: " + std::string(error.what()));
+    notes_.push_back(Evidence{"narrowing-failed", {{"why", error.what()}}});
   }
   report.notes.insert(report.notes.end(), notes_.begin(), notes_.end());
 }
 
 void StagedCheck::isolate(Report& report) {
-  const DType dtype = traits_of(candidate_.folder).format;
+  const DType dtype = traits_of(candidate_.folder).dtype;
   const int cost =
       calibrated_ ? ReferenceRuns::calibration_jobs(*reference_, dtype, Mode::isolated) : 0;
-  if (!has_room(cost + 1, "isolate the modules")) return;
+  if (!has_room(cost + 1, Evidence{"no-room-to-isolate"})) return;
   ReferenceRuns::deactivate_calibration(*reference_);
   if (calibrated_) {
     for (const Mode mode : {Mode::plain, Mode::isolated})
@@ -158,7 +157,7 @@ void StagedCheck::isolate(Report& report) {
   Report found = recorder_.record_with_substitutes(candidate_, reference_->folder, earlier,
                                                    Substitution::activations, options);
   if (found.verdict != Verdict::diverged) {
-    notes_.emplace_back("the fault did not show when each module ran on the reference's tensors");
+    notes_.push_back(Evidence{"not-in-isolation"});
     return;
   }
   report = std::move(found);
@@ -174,7 +173,7 @@ void StagedCheck::find_op(Report& report, CompareOptions options) {
   with_ops.run.ops = blamed_modules(report);
   const auto ops = candidate_names(with_ops.run.ops);
   const bool has_ops = std::ranges::includes(candidate_.run.ops, ops);
-  if (with_ops.run.ops.empty() || !has_room(has_ops ? 1 : 2, "look for the op")) return;
+  if (with_ops.run.ops.empty() || !has_room(has_ops ? 1 : 2, Evidence{"no-room-for-ops"})) return;
   if (!has_ops) {
     candidate_.run.ops = ops;
     candidate_.overwrite = true;
@@ -188,9 +187,9 @@ void StagedCheck::find_op(Report& report, CompareOptions options) {
   if (found.verdict == Verdict::diverged) report = std::move(found);
 }
 
-bool StagedCheck::has_room(int jobs, std::string_view purpose) {
+bool StagedCheck::has_room(int jobs, Evidence otherwise) {
   if (recorder_.can_launch(jobs)) return true;
-  notes_.push_back(fmt::format("max-jobs left no room to {}", purpose));
+  notes_.push_back(std::move(otherwise));
   return false;
 }
 

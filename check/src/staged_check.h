@@ -30,7 +30,7 @@ class StagedCheck {
   void start_follow_up(const std::string& suffix, const std::string& why);
   void compare_runs();
   /// Notes it if max-jobs has no room.
-  [[nodiscard]] bool has_room(int jobs, std::string_view purpose);
+  [[nodiscard]] bool has_room(int jobs, Evidence otherwise);
   /// The candidate's names for modules of the reference.
   [[nodiscard]] std::set<std::string> candidate_names(const std::set<std::string>& modules) const;
 
@@ -41,7 +41,7 @@ class StagedCheck {
   const Recording* reference_;  ///< The one of `references_` that is being compared with.
   Recording candidate_;         ///< The latest.
   Report report_;
-  std::vector<std::string> notes_;  ///< Kept apart, since each run replaces the report.
+  std::vector<Evidence> notes_;  ///< Kept apart, since each run replaces the report.
   bool calibrated_ = false;
   bool should_narrow_ = false;
 };

@@ -177,6 +177,7 @@ int run_show(const Arguments& arguments) {
                                         .reference = reference_of(arguments),
                                         .rules = rules_of(arguments),
                                         .statistics = arguments.statistics});
+  if (inventory.incomparable) throw Error(problem_of(*inventory.incomparable).value());
   if (!inventory.steps.empty()) fmt::print("{}", to_text(inventory, true));
   for (const Problem& problem : inventory.unreadable)
     fmt::print(stderr, "error: {}", to_text(problem));

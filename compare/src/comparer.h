@@ -2,14 +2,15 @@
 
 #include <memory>
 
-#include "step.h"
+#include "checks/check.h"
+#include "judged_runs.h"
 #include "ttrace/compare.h"
 #include "ttrace/trace.h"
 
 namespace ttrace {
 
-/// Compares step after step with a stored reference, and gathers the report. Bad input throws
-/// `Error`, and on all members of the crew alike.
+/// Takes step after step through the stages, against a stored reference, and gathers the report.
+/// Bad input throws `Error`, on all processes alike.
 class Comparer {
  public:
   /// Lists the reference. `options` must outlive it.
@@ -18,38 +19,42 @@ class Comparer {
   /// The reference's steps that the options choose. They have no gap.
   [[nodiscard]] const std::vector<int>& steps() const { return steps_; }
 
-  /// Precedes the first step. `run` is what the candidate's launcher asked of it.
-  void begin(const std::optional<Run>& run);
-  /// If the trace in this folder is marked as incomplete, nothing matches.
-  void heed_marks(const std::filesystem::path& folder);
+  /// Whether the reference ends before the last step that its job, or the options, asked for.
+  [[nodiscard]] bool is_cut_short() const {
+    const auto& asked = options_.steps ? options_.steps : requested_;
+    return asked && asked->end > steps_.back() + 1;
+  }
+
+  /// Comes before the first step. `stored` is the candidate's trace, unless this is a live check.
+  void begin(const Trace* stored, Communicator& communicator);
   /// Takes the candidate's files of the next step.
-  void add(std::vector<TraceFile> candidate);
+  void add(std::vector<TraceFile> candidate, Executor& executor);
   /// The candidate lacks the next step.
-  void skip(int number, Problem why);
+  void skip(int number, Evidence why, Communicator& communicator);
   /// The candidate's last step is this one, among the chosen ones or not.
   void end(int theirs);
 
   /// On the steps so far.
-  [[nodiscard]] Report report() const&;
-  [[nodiscard]] Report report() &&;
+  [[nodiscard]] Report report() const& { return finished(report_); }
+  [[nodiscard]] Report report() && { return finished(std::move(report_)); }
 
  private:
-  void set_margins(const Catalog& reference);
-  void judge(Step& step);
-  void add_blame(Step& step);
+  [[nodiscard]] Report finished(Report report) const;
+  void set_margins(const RunGraph& reference);
+  [[nodiscard]] CheckResult run_turn(const CheckInput& in, Turn turn);
+  void check(const CheckInput& in, TensorResults& results);
+  void find_root_causes(const CheckInput& in, TensorResults& results);
+  void narrow_down(const CheckInput& in);
 
   Trace reference_;
   const CompareOptions& options_;
-  std::optional<Steps> asked_;  ///< Of the reference's job.
+  std::optional<Steps> requested_;  ///< Of the reference's job.
   std::vector<int> steps_;
-  std::optional<Problem> marked_;
-  std::optional<Setting> setting_;
-  std::unique_ptr<Step> previous_;
+  std::optional<Problem> incomplete_;  ///< If either trace is marked so.
+  NoiseModel model_;
+  std::unique_ptr<JudgedRuns> previous_;
   Report report_;
-  bool waiver_spreads_ = false;
+  bool waiver_spreads_ = false;  ///< A waived finding has changed what later steps start from.
 };
-
-/// Opens a step on all members of the crew, and makes sure that they all see the same one.
-[[nodiscard]] std::vector<TraceFile> open_together(const Trace& trace, int step);
 
 }  // namespace ttrace

@@ -3,13 +3,17 @@
 #include <fmt/format.h>
 
 #include "comparer.h"
-#include "crew.h"
 
 namespace ttrace {
 
 struct LiveCheck::State {
-  State(const std::filesystem::path& reference, CompareOptions given)
-      : options(std::move(given)), comparer(reference, options), next(comparer.steps().front()) {}
+  std::filesystem::path reference;
+  CompareOptions options;
+  Comparer comparer{reference, options};
+  int next = comparer.steps().front();
+  HeldValues held;
+  std::optional<Problem> failure;
+  bool matches = true;
 
   void add(HeldStep step, Communicator& communicator) {
     agree(communicator, [&] {
@@ -20,22 +24,16 @@ struct LiveCheck::State {
           "enter one block for each step, on every rank");
     });
     // The job's other ranks have the other cores.
-    const Crew crew(std::max(options.threads, 1), communicator, &held);
-    if (next == comparer.steps().front()) comparer.begin(std::nullopt);
-    comparer.add(held.add_step(std::move(step), communicator));
+    Executor executor(std::max(options.threads, 1), communicator, &held);
+    if (next == comparer.steps().front()) comparer.begin(nullptr, communicator);
+    comparer.add(held.add_step(std::move(step), communicator), executor);
     held.forget_earlier();
     ++next;
   }
-
-  CompareOptions options;
-  Comparer comparer;
-  HeldValues held;
-  int next;
-  std::optional<Problem> failure;
 };
 
 LiveCheck::LiveCheck(const std::filesystem::path& reference, CompareOptions options)
-    : state_(std::make_unique<State>(reference, std::move(options))) {}
+    : state_(new State{reference, std::move(options)}) {}
 
 LiveCheck::~LiveCheck() = default;
 
@@ -43,17 +41,35 @@ Steps LiveCheck::steps() const {
   return {state_->comparer.steps().front(), state_->comparer.steps().back() + 1};
 }
 
+bool LiveCheck::undecided() const { return state_->matches && state_->next < steps().end; }
+
+Report LiveCheck::steps_remain() const {
+  const int next = state_->next;
+  return {.problem = Evidence{"steps-remain", {{"next", next}, {"last", steps().end - 1}, {"begun", next > steps().begin}}}};
+}
+
 Report LiveCheck::add(HeldStep step, Communicator& communicator) {
+  auto& failure = state_->failure;
   try {
-    if (!state_->failure) state_->add(std::move(step), communicator);
+    if (!failure) state_->add(std::move(step), communicator);
   } catch (const Error& error) {
-    state_->failure = error.problem();
+    failure = error.problem();
   }
   Report report = state_->comparer.report();
-  if (!state_->failure) return report;
-  if (report.verdict != Verdict::diverged) return {.problem = state_->failure};
-  report.notes.push_back("a later step could not be compared: " + state_->failure->summary);
+  state_->matches = !failure && report.verdict == Verdict::match;
+  if (failure && report.verdict != Verdict::diverged) return {.problem = failure};
+  if (failure) report.notes.push_back(Evidence{"later-step-failed", {{"why", failure->summary}}});
+  if (undecided()) {
+    report.verdict = Verdict::incomparable;
+    report.problem = steps_remain().problem;
+  }
   return report;
+}
+
+std::optional<Report> LiveCheck::if_it_goes_on() const {
+  if (!state_->matches || !state_->comparer.is_cut_short()) return std::nullopt;
+  const int next = state_->next;
+  return Report{.problem = Evidence{"job-goes-on", {{"last", next - 1}, {"folder", state_->reference.string()}, {"next", next}}}};
 }
 
 }  // namespace ttrace

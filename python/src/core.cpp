@@ -5,11 +5,12 @@
 
 #include <mutex>
 
-#include "live_run.h"
+
 #include "translate.h"
 #include "ttrace/agree.h"
 #include "ttrace/compare.h"
 #include "ttrace/gate.h"
+#include "ttrace/live_check.h"
 #include "ttrace/reader.h"
 #include "ttrace/record_trace.h"
 #include "ttrace/render.h"
@@ -52,9 +53,7 @@ Rendered render(const std::function<Report()>& make) {
   return {py::bytes(json), py::bytes(text)};
 }
 
-Rendered incomparable(const Problem& problem) {
-  return render([&] { return Report{.problem = problem}; });
-}
+Rendered rendered(const Report& report) { return {to_json(report), to_text(report)}; }
 
 Rendered compare_traces(const Path& reference, const Path& candidate,
                         const std::optional<Path>& rules, const std::optional<std::string>& steps,
@@ -71,22 +70,22 @@ Content& from_capsule(const py::object& capsule, const char* name) {
 }
 
 void bind_live(py::module_& m) {
-  py::class_<LiveRun>(m, "LiveRun", py::module_local())
+  py::class_<LiveCheck>(m, "LiveRun", py::module_local())
       .def(py::init([](const Path& reference, const std::optional<Path>& rules,
                        const std::optional<std::string>& steps, std::optional<double> rate) {
         const py::gil_scoped_release released;
-        return std::make_unique<LiveRun>(reference, options_from(rules, steps, rate));
+        return std::make_unique<LiveCheck>(reference, options_from(rules, steps, rate));
       }))
       .def("steps",
-           [](const LiveRun& run) { return std::pair(run.steps().begin, run.steps().end); })
-      .def("undecided", &LiveRun::undecided)
-      .def("before_any_step", [](const LiveRun& run) { return incomparable(run.steps_remain()); })
+           [](const LiveCheck& run) { return std::pair(run.steps().begin, run.steps().end); })
+      .def("undecided", &LiveCheck::undecided)
+      .def("before_any_step", [](const LiveCheck& run) { return rendered(run.steps_remain()); })
       .def("if_it_goes_on",
-           [](const LiveRun& run) {
-             const auto problem = run.if_it_goes_on();
-             return problem ? std::optional(incomparable(*problem)) : std::nullopt;
+           [](const LiveCheck& run) {
+             const auto report = run.if_it_goes_on();
+ return report ? std::optional(rendered(*report)) : std::nullopt;
            })
-      .def("add", [](LiveRun& run, const py::object& step, const py::object& communicator) {
+      .def("add", [](LiveCheck& run, const py::object& step, const py::object& communicator) {
         Communicator& ranks = communicator.is_none()
                                   ? single_process()
                                   : from_capsule<Communicator>(communicator, "ttrace.Communicator");
@@ -95,7 +94,7 @@ void bind_live(py::module_& m) {
       });
   m.def("incomparable",
         [](std::string summary, std::vector<std::string> evidence, std::string help) {
-          return incomparable({std::move(summary), std::move(evidence), std::move(help)});
+          return rendered({.problem = Problem{std::move(summary), std::move(evidence), std::move(help)}});
         });
 }
 
@@ -197,7 +196,11 @@ void bind_reader(py::module_& m) {
       .def("read", [](SharedReader& shared, std::string name, int step,
                       std::optional<int> microbatch, std::optional<int> replica, bool widen) {
         const TraceReader::Query query{std::move(name), step, microbatch, replica, widen};
-        return shared.call(&TraceReader::read, query);
+        try {
+ return shared.call(&TraceReader::read, query);
+} catch (const NotAligned& error) {
+ throw Error(error.problem().summary, {to_text(error.reason)}, error.problem().help);
+}
       });
 }
 

@@ -50,12 +50,12 @@ PageData heat_map_data(const HeatMap& map) {
 PageData finding_data(const Finding& finding, bool waived) {
   return {{"headline", printable(headline(finding))},
           {"cause", to_string(finding.cause)},
-          {"explanation", printable(finding.explanation)},
+          {"explanation", printable(explanation_of(finding))},
           {"lines", printable_lines(evidence_lines(finding))},
           {"module", printable(finding.module)},
-          {"tensor", printable(finding.tensor)},
+          {"tensor", printable(finding.tensor ? to_string(*finding.tensor) : "")},
           {"step", finding.step},
-          {"statistic", finding.statistic},
+          {"statistic", finding.excess ? to_string(finding.excess->statistic) : ""},
           {"waived", waived},
           {"heatMap", finding.heat_map ? heat_map_data(*finding.heat_map) : PageData()}};
 }
@@ -75,13 +75,14 @@ void add_tensor_rows(const Report& report, PageData& data) {
     return PageData::array({id.step, index(id.module), index(name.substr(shared))});
   };
   PageData compared = PageData::array();
-  for (const Comparison& tensor : report.compared) {
+  for (const ComparedTensor& tensor : report.compared) {
     const Statistics& s = tensor.statistics;
     PageData row = id_row(tensor.id);
     row.insert(row.end(),
                {index(to_string(tensor.phase)), index(tensor.layout), tensor.matches ? 1 : 0});
-    for (const double value : {s.non_finite > 0 ? INFINITY : s.error, std::abs(s.gain), s.row,
-                               tensor.limits.error, tensor.limits.gain, tensor.limits.row}) {
+    for (const double value :
+         {s.non_finite > 0 ? INFINITY : s.error, std::abs(s.gain), s.row, tensor.tolerance.error,
+          tensor.tolerance.gain, tensor.tolerance.row}) {
       row.push_back(rounded(value));
     }
     compared.push_back(std::move(row));
@@ -89,7 +90,7 @@ void add_tensor_rows(const Report& report, PageData& data) {
   PageData skipped = PageData::array();
   for (const Skip& skip : report.skipped) {
     skipped.push_back(id_row(skip.id));
-    skipped.back().push_back(index(skip.reason));
+    skipped.back().push_back(index(to_text(skip.reason)));
   }
   data["strings"] = std::move(strings);
   data["compared"] = std::move(compared);
@@ -98,21 +99,21 @@ void add_tensor_rows(const Report& report, PageData& data) {
 
 PageData candidate_data(const GateReport::Candidate& candidate) {
   const Report& report = candidate.report;
+  const auto problem = problem_of(report);
   PageData findings = PageData::array();
   for (const Finding& finding : report.findings) findings.push_back(finding_data(finding, false));
   for (const Finding& finding : report.waived) findings.push_back(finding_data(finding, true));
-  PageData data = {
-      {"name", printable(candidate.name)},
-      {"command", candidate.command},
-      {"verdict", to_string(report.verdict)},
-      {"brief", printable(brief(report))},
-      {"headline", printable(report.problem ? report.problem->summary : match_headline(report))},
-      {"evidence", printable_lines(report.problem.value_or(Problem()).evidence)},
-      {"help", printable(report.problem.value_or(Problem()).help)},
-      {"coverage", printable_lines(coverage_lines(report))},
-      {"notes", report.notes},
-      {"isolated", report.isolated},
-      {"findings", std::move(findings)}};
+  PageData data = {{"name", printable(candidate.name)},
+                   {"command", candidate.command},
+                   {"verdict", to_string(report.verdict)},
+                   {"brief", printable(brief(report))},
+                   {"headline", printable(problem ? problem->summary : match_headline(report))},
+                   {"evidence", printable_lines(problem.value_or(Problem()).evidence)},
+                   {"help", printable(problem.value_or(Problem()).help)},
+                   {"coverage", printable_lines(coverage_lines(report))},
+                   {"notes", notes_of(report)},
+                   {"isolated", report.isolated},
+                   {"findings", std::move(findings)}};
   add_tensor_rows(report, data);
   return data;
 }

@@ -2,6 +2,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
+#include "phrases.h"
 #include "ttrace/render.h"
 
 namespace ttrace {
@@ -18,19 +19,20 @@ double number(double value) {
 }
 
 Json describe(const Finding& finding) {
+  const auto& excess = finding.excess;
   return {{"module", finding.module},
           {"phase", to_string(finding.phase)},
           {"step", finding.step},
           {"ranks", finding.ranks},
           {"cause", to_string(finding.cause)},
-          {"error", finding.statistic.empty() ? 1 : number(finding.error)},
-          {"threshold", finding.statistic.empty() ? 0 : number(finding.threshold)},
-          {"statistic", finding.statistic.empty() ? Json() : Json(finding.statistic)},
+          {"error", excess ? number(excess->value) : 1},
+          {"threshold", excess ? number(excess->threshold) : 0},
+          {"statistic", excess ? Json(to_string(excess->statistic)) : Json()},
           {"factor", finding.factor ? Json(number(*finding.factor)) : Json()},
-          {"tensor", finding.tensor},
+          {"tensor", finding.tensor ? to_string(*finding.tensor) : ""},
           {"tensors", finding.tensors},
-          {"evidence", finding.evidence},
-          {"explanation", finding.explanation},
+          {"evidence", evidence_of(finding)},
+          {"explanation", explanation_of(finding)},
           {"op", finding.operation ? Json{{"name", finding.operation->name},
                                           {"line", finding.operation->line},
                                           {"collectives", finding.operation->collectives}}
@@ -41,11 +43,11 @@ Json describe(const TensorId& id) { return {{"step", id.step}, {"tensor", to_str
 
 Json describe(const Skip& skip) {
   Json json = describe(skip.id);
-  json.update({{"reason", skip.reason}, {"excused", skip.excused}});
+  json.update({{"reason", to_text(skip.reason)}, {"excused", skip.excused}});
   return json;
 }
 
-Json describe(const Comparison& tensor) {
+Json describe(const ComparedTensor& tensor) {
   const auto three = [](double error, double gain, double row) {
     return Json{{"error", number(error)}, {"gain", number(gain)}, {"row", number(row)}};
   };
@@ -55,7 +57,7 @@ Json describe(const Comparison& tensor) {
        {"phase", to_string(tensor.phase)},
        {"matches", tensor.matches},
        {"measured", three(tensor.statistics.error, tensor.statistics.gain, tensor.statistics.row)},
-       {"thresholds", three(tensor.limits.error, tensor.limits.gain, tensor.limits.row)},
+       {"thresholds", three(tensor.tolerance.error, tensor.tolerance.gain, tensor.tolerance.row)},
        {"layout", tensor.layout}});
   return json;
 }
@@ -81,18 +83,18 @@ Json coverage(std::size_t compared, Json skipped) {
 Json describe(const Report& report) {
   return {{"format", kReportFormat},
           {"verdict", to_string(report.verdict)},
-          {"problem", describe(report.problem)},
+          {"problem", describe(problem_of(report))},
           {"findings", describe(report.findings)},
           {"waived", describe(report.waived)},
-          {"notes", report.notes},
+          {"notes", notes_of(report)},
           {"calibration_runs", report.calibration_runs},
           {"isolated", report.isolated},
           {"strength",
-           {{"error", number(report.strength.error)},
-            {"scale", number(report.strength.scale)},
-            {"typical_error", number(report.strength.typical_error)},
-            {"typical_scale", number(report.strength.typical_scale)},
-            {"noisy", describe(report.strength.noisy)}}},
+           {{"error", number(report.sensitivity.error)},
+            {"scale", number(report.sensitivity.scale)},
+            {"typical_error", number(report.sensitivity.typical_error)},
+            {"typical_scale", number(report.sensitivity.typical_scale)},
+            {"noisy", describe(report.sensitivity.noisy)}}},
           {"coverage", coverage(report.compared.size(), describe(report.skipped))},
           {"tensors", describe(report.compared)}};
 }

@@ -17,7 +17,7 @@ std::string test_case(const std::string& name, double seconds, const Report& rep
   } else {
     const Finding& first = report.findings.front();
     body = fmt::format(R"(<failure type="{}" message="{}">{}</failure>)", to_string(first.cause),
-                       escape_markup(headline(first) + ": " + first.explanation), body);
+                       escape_markup(headline(first) + ": " + explanation_of(first)), body);
   }
   return fmt::format(
       "    <testcase classname=\"ttrace\" name=\"{}\" time=\"{:.3f}\">\n      {}\n    "

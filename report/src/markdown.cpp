@@ -30,7 +30,7 @@ std::string lead_of(const Report& report) {
   if (report.problem || report.findings.empty()) return "Result: " + escape_markdown(brief(report));
   const Finding& first = report.findings.front();
   return fmt::format("In {}<br>Cause: {}", escape_markdown(headline(first)),
-                     escape_markdown(first.explanation));
+                     escape_markdown(explanation_of(first)));
 }
 
 }  // namespace

@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <cctype>
-#include <map>
 #include <set>
+
+#include "ttrace/render.h"
 
 namespace ttrace {
 namespace {
@@ -13,15 +15,15 @@ std::string percent(double share) {
   return share < 0.1 ? fmt::format("{:.2g}%", 100 * share) : fmt::format("{:.0f}%", 100 * share);
 }
 
-std::vector<std::string> strength_lines(const Strength& strength) {
-  const auto noisy = std::ssize(strength.noisy);
+std::vector<std::string> sensitivity_lines(const Sensitivity& sensitivity) {
+  const auto noisy = std::ssize(sensitivity.noisy);
   const std::string but =
       fmt::format(", but for {} too noisy to judge", counted(noisy, "that is", "that are"));
   return {fmt::format("A typical activation or gradient would have shown a scale error of {} or an "
                       "error of {}.",
-                      percent(strength.typical_scale), percent(strength.typical_error)),
-          fmt::format("Every one would have shown {} or {}{}.", percent(strength.scale),
-                      percent(strength.error), noisy == 0 ? "" : but)};
+                      percent(sensitivity.typical_scale), percent(sensitivity.typical_error)),
+          fmt::format("Every one would have shown {} or {}{}.", percent(sensitivity.scale),
+                      percent(sensitivity.error), noisy == 0 ? "" : but)};
 }
 
 std::string brief_match(const Report& report) {
@@ -30,9 +32,9 @@ std::string brief_match(const Report& report) {
     text += fmt::format(", {} not compared", with_commas(std::ssize(report.skipped)));
   if (!report.waived.empty())
     text += ", " + counted(std::ssize(report.waived), "finding waived", "findings waived");
-  if (report.strength.scale > 0)
+  if (report.sensitivity.scale > 0)
     text += fmt::format("; a scale error of {} would typically show",
-                        percent(report.strength.typical_scale));
+                        percent(report.sensitivity.typical_scale));
   return report.calibration_runs > 0 ? text : text + " (not calibrated)";
 }
 
@@ -62,13 +64,13 @@ std::string headline(const Finding& finding) {
 
 std::vector<std::string> evidence_lines(const Finding& finding) {
   std::vector<std::string> lines;
-  if (!finding.statistic.empty()) {
-    static const std::map<std::string, std::string> kWords = {
-        {"error", "error"}, {"gain", "scale error"}, {"row", "worst row's error"}};
+  if (const auto& excess = finding.excess) {
+    constexpr std::array kWords = {"error", "scale error", "worst row's error"};
     lines.push_back(fmt::format("{} {:.2g}, where round-off allows {:.2g}",
-                                kWords.at(finding.statistic), finding.error, finding.threshold));
+                                kWords.at(static_cast<std::size_t>(excess->statistic)),
+                                excess->value, excess->threshold));
   }
-  lines.insert(lines.end(), finding.evidence.begin(), finding.evidence.end());
+  std::ranges::move(evidence_of(finding), std::back_inserter(lines));
   if (const auto& op = finding.operation) {
     lines.push_back(fmt::format("the first op that diverges is {}{}", op->name,
                                 op->line.empty() ? "" : ", at " + op->line));
@@ -83,7 +85,7 @@ std::vector<std::string> evidence_lines(const Finding& finding) {
 
 std::string match_headline(const Report& report) {
   std::set<int> steps;
-  for (const Comparison& tensor : report.compared) steps.insert(tensor.id.step);
+  for (const ComparedTensor& tensor : report.compared) steps.insert(tensor.id.step);
   return fmt::format("{} in {} within round-off",
                      counted(std::ssize(report.compared), "tensor", "tensors"),
                      counted(std::ssize(steps), "step agree", "steps agree"));
@@ -92,15 +94,15 @@ std::string match_headline(const Report& report) {
 std::vector<std::string> coverage_lines(const Report& report) {
   if (report.verdict == Verdict::incomparable) return {};
   if (report.verdict == Verdict::diverged) {
-    const auto matching = std::ranges::count(report.compared, true, &Comparison::matches);
+    const auto matching = std::ranges::count(report.compared, true, &ComparedTensor::matches);
     return {fmt::format("{}; {} here or downstream.",
                         counted(matching, "tensor matches", "tensors match"),
                         counted(std::ssize(report.compared) - matching, "differs", "differ"))};
   }
   std::vector<std::string> lines;
-  if (report.strength.scale != 0) {
-    lines = strength_lines(report.strength);
-  } else if (!report.strength.noisy.empty()) {
+  if (report.sensitivity.scale != 0) {
+    lines = sensitivity_lines(report.sensitivity);
+  } else if (!report.sensitivity.noisy.empty()) {
     lines.emplace_back("Every activation and gradient is too noisy to judge.");
   }
   lines.push_back(
@@ -116,13 +118,13 @@ std::vector<std::string> coverage_lines(const Report& report) {
     const Skip& first = report.skipped.front();
     lines.push_back(fmt::format("{} not compared; --json lists them. The first is {}: {}.",
                                 counted(std::ssize(report.skipped), "tensor was", "tensors were"),
-                                to_string(first.id), first.reason));
+                                to_string(first.id), to_text(first.reason)));
   }
   return lines;
 }
 
 std::string brief(const Report& report) {
-  if (report.problem) return report.problem->summary;
+  if (const auto problem = problem_of(report)) return problem->summary;
   if (report.verdict == Verdict::match) return brief_match(report);
   if (report.findings.empty()) return "";
   const Finding& first = report.findings.front();

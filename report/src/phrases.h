@@ -13,6 +13,12 @@ namespace ttrace {
 
 /// "step 0, forward: layers.1.mlp".
 [[nodiscard]] std::string headline(const Finding& finding);
+/// The words for its evidence, a line each.
+[[nodiscard]] std::vector<std::string> evidence_of(const Finding& finding);
+/// Its cause, or the user's reason if it is waived.
+[[nodiscard]] std::string explanation_of(const Finding& finding);
+/// Each one once.
+[[nodiscard]] std::vector<std::string> notes_of(const Report& report);
 /// Its figures, its evidence and its op, a line each.
 [[nodiscard]] std::vector<std::string> evidence_lines(const Finding& finding);
 

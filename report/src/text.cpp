@@ -13,7 +13,7 @@ std::string finding_text(const Finding& finding, std::string_view word) {
   std::string text = fmt::format("{}  {}\n", word, printable(headline(finding)));
   for (const auto& line : evidence_lines(finding)) text += "  " + printable(line) + "\n";
   return text + fmt::format("{}: {}\n", word == "WAIVED" ? "reason" : "cause",
-                            printable(finding.explanation));
+                            printable(explanation_of(finding)));
 }
 
 /// A note may quote a whole error.
@@ -35,8 +35,8 @@ std::string to_text(const Problem& problem) {
 
 std::string to_text(const Report& report) {
   std::string text;
-  if (report.problem) {
-    text = "INCOMPARABLE  " + to_text(*report.problem);
+  if (const auto problem = problem_of(report)) {
+    text = "INCOMPARABLE  " + to_text(*problem);
   } else {
     if (report.verdict == Verdict::match) text = "MATCH  " + match_headline(report) + "\n";
     for (const Finding& finding : report.findings)
@@ -44,7 +44,7 @@ std::string to_text(const Report& report) {
     for (const auto& line : coverage_lines(report)) text += printable(line) + "\n";
   }
   for (const Finding& finding : report.waived) text += finding_text(finding, "WAIVED");
-  for (const auto& note : report.notes) text += note_text(note);
+  for (const auto& note : notes_of(report)) text += note_text(note);
   return text;
 }
 

@@ -40,7 +40,7 @@ void expect_match_until_changed(Random& random, const Ranks& reference, Ranks ca
   Recorded* changed = random.pick(shards);
   random.pick(changed->numbers) += 20;
   const Report wrong = compare_runs(reference, candidate);
-  const bool seen = std::ranges::any_of(wrong.compared, [&](const Comparison& c) {
+  const bool seen = std::ranges::any_of(wrong.compared, [&](const ComparedTensor& c) {
     return c.id == changed->record.id && !c.matches;
   });
   EXPECT_TRUE(wrong.verdict == Verdict::diverged && seen)
@@ -210,7 +210,7 @@ TEST(Compare, RefusesToTryMoreLayoutsThanTheLimit) {
   const auto run = sharded_run(1, {Shape(32, 1)}, {Role::weight}, false);
   const Report report = compare_runs(run, Ranks(72, run.front()));
   EXPECT_EQ(report.verdict, Verdict::incomparable);
-  EXPECT_EQ(report.problem.value().summary, "cannot infer how layer.weight:weight is sharded");
+  EXPECT_EQ(problem_of(report).value().summary, "cannot infer how layer.weight:weight is sharded");
 }
 
 TEST(Compare, NeverOverridesADeclaredLayout) {

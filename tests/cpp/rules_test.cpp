@@ -2,6 +2,7 @@
 
 #include "checks.h"
 #include "scratch_folder.h"
+#include "ttrace/render.h"
 #include "ttrace/rules_file.h"
 #include "ttrace/run.h"
 
@@ -116,8 +117,8 @@ TEST(RulesFile, ListsTheLinesOfRulesThatMatchedNothing) {
   EXPECT_FALSE(rules.layout(weight_in("mlp.fc2")));
   const auto unused = rules.unused();
   ASSERT_EQ(unused.size(), 2U);
-  EXPECT_TRUE(mentions(unused[0], "line 5 of rules.yaml"));
-  EXPECT_TRUE(mentions(unused[1], "line 9 of rules.yaml"));
+  EXPECT_TRUE(mentions(to_text(unused[0]), "line 5 of rules.yaml"));
+  EXPECT_TRUE(mentions(to_text(unused[1]), "line 9 of rules.yaml"));
 }
 
 TEST(Renaming, CarriesOverToAllThatLiesInAModule) {

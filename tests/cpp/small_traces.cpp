@@ -65,11 +65,12 @@ void write_trace(const std::filesystem::path& folder, const Ranks& ranks,
 
 std::string summary_of(const Report& report) {
   std::string text(to_string(report.verdict));
-  if (report.problem) text += "\n" + to_string(*report.problem);
-  for (const Comparison& c : report.compared) {
+  if (const auto problem = problem_of(report)) text += "\n" + to_string(*problem);
+  for (const ComparedTensor& c : report.compared) {
     text += "\n" + to_string(c.id) + (c.matches ? " matches as " : " differs as ") + c.layout;
   }
-  for (const Skip& skip : report.skipped) text += "\n" + to_string(skip.id) + ": " + skip.reason;
+  for (const Skip& skip : report.skipped)
+    text += "\n" + to_string(skip.id) + ": " + to_text(skip.reason);
   return text;
 }
 

@@ -4,7 +4,7 @@
 
 #include "sharding_oracle.h"
 #include "ttrace/held_step.h"
-#include "ttrace/report.h"
+#include "ttrace/render.h"
 
 namespace ttrace::test {
 

@@ -143,7 +143,7 @@ std::optional<Noise> Calibration::noise(const TensorId& id) const {
 
 void Calibration::save(const std::filesystem::path& folder) const {
   json content = {{"mode", name_of(mode_)},
-                  {"jitter", to_string(format_)},
+                  {"jitter", to_string(dtype_)},
                   {"digests", digests_},
                   {"tensors", json::object()}};
   for (const auto& [key, squares] : tensors_) {
@@ -171,10 +171,10 @@ std::optional<Calibration> Calibration::load(const std::filesystem::path& folder
     const json& content = file.at("calibration");
     if (file.at("xxh3") != seal_of(content.dump()))
       throw std::runtime_error("it fails its checksum");
-    const auto format = parse_dtype(content.at("jitter").get<std::string>());
-    if (!format || content.at("mode") != name_of(mode))
+    const auto dtype = parse_dtype(content.at("jitter").get<std::string>());
+    if (!dtype || content.at("mode") != name_of(mode))
       throw std::runtime_error("its kind is unknown");
-    Calibration calibration(*format, mode);
+    Calibration calibration(*dtype, mode);
     for (const json& pair : content.at("digests")) {
       if (!pair.at(1).is_number_unsigned()) throw std::runtime_error("a digest is no number");
       calibration.bind(count_in(pair.at(0), 0), pair.at(1));

@@ -24,16 +24,16 @@ constexpr double kJitteredRow = 2.0 / 3;
 /// Below this many elements, a few jittered runs say too little.
 constexpr std::int64_t kFewElements = 32;
 
-/// Kernels accumulate in FP32, or in FP64 if that is the format. Their round-off grows with the
+/// Kernels accumulate in FP32, or in FP64 if that is the dtype. Their round-off grows with the
 /// square root of the sum's length, and hides below the rounding of a coarser result.
 double unit(const NoiseParameters& parameters) {
-  const double stored = epsilon(parameters.format);
+  const double stored = epsilon(parameters.dtype);
   const double accumulated = std::min(stored, epsilon(DType::f32));
   return std::max(stored, accumulated * std::sqrt(static_cast<double>(parameters.reduction)));
 }
 
 double gain_floor(const NoiseParameters& parameters) {
-  const double stored = epsilon(parameters.format);
+  const double stored = epsilon(parameters.dtype);
   const double bias = stored <= epsilon(DType::f32) ? unit(parameters) : stored / 64;
   return std::max(bias, parameters.coherent);
 }
@@ -69,12 +69,12 @@ Noise kink_noise(double input_error, std::int64_t count) {
 
 Noise calibrated_noise(const Noise& measured, const NoiseParameters& parameters,
                        std::int64_t count) {
-  const Noise local = a_priori_noise({.format = parameters.format,
+  const Noise local = a_priori_noise({.dtype = parameters.dtype,
                                       .depth = count < kFewElements ? parameters.depth : 1,
                                       .reduction = parameters.reduction,
                                       .ranks = parameters.ranks});
-  // Jitter is as large as the format's epsilon, which a long sum can exceed.
-  const Noise scaled = measured.times(unit(parameters) / epsilon(parameters.format));
+  // Jitter is as large as the dtype's epsilon, which a long sum can exceed.
+  const Noise scaled = measured.times(unit(parameters) / epsilon(parameters.dtype));
   const double quantized =
       parameters.quantized > 0 ? std::hypot(parameters.inherited, parameters.quantized) : 0;
   const double least = std::max({local.error, parameters.coherent, quantized, parameters.drift});
@@ -106,7 +106,7 @@ Margins::Margins(double false_alarm_rate, std::int64_t tensors) {
   }
 }
 
-Tolerance Margins::limits(const Noise& noise, const Statistics& statistics) const {
+Tolerance Margins::tolerance(const Noise& noise, const Statistics& statistics) const {
   // Where a few rows carry most of the tensor, only their elements' errors average out.
   const double share =
       statistics.rows > 0 ? statistics.effective_rows / static_cast<double>(statistics.rows) : 1;

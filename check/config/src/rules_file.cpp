@@ -30,8 +30,8 @@ class RulesParser {
   }
 
  private:
-  [[nodiscard]] std::string where(int line) const {
-    return fmt::format("the rule on line {} of {}", line, source_);
+  [[nodiscard]] Evidence where(int line) const {
+    return Evidence{"unused-rule", {{"line", line}, {"file", source_}}};
   }
 
   void read_renames(const YamlValue& body) {

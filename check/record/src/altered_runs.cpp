@@ -43,7 +43,7 @@ Report Recorder::record_with_substitutes(Recording recording, const fs::path& re
     }
     Report report = compare(reference, recording.folder, options);
     const bool incomplete =
-        report.remedy == Remedy::isolate_again || report.remedy == Remedy::replay_choices;
+        report.remedy == Remedy::isolate_again || report.remedy == Remedy::replay_routing;
     if (!incomplete || run == kMaxSubstitutionRuns) return report;
     earlier = recording.folder;
     recording.overwrite = true;
@@ -54,7 +54,7 @@ void Recorder::calibrate(const Recording& recording, std::optional<DType> candid
                          Calibration::Mode mode) {
   const Traits traits = traits_of(recording.folder);
   const bool isolated = mode == Calibration::Mode::isolated;
-  Calibration calibration(coarser(traits.format, candidate_dtype.value_or(traits.format)), mode);
+  Calibration calibration(coarser(traits.dtype, candidate_dtype.value_or(traits.dtype)), mode);
   Recording jittered = recording;
   jittered.folder = recording.folder / "jittered";
   jittered.log =
@@ -64,7 +64,7 @@ void Recorder::calibrate(const Recording& recording, std::optional<DType> candid
   jittered.overwrite = true;
   jittered.rules = {};
   // Top-k choices are replayed, since a tie that jitter breaks the other way would pass for noise.
-  if (isolated || traits.has_choices)
+  if (isolated || traits.has_topk)
     jittered.run.substitution = isolated ? Substitution::activations : Substitution::choices;
   if (!trace_files(jittered.folder).empty() && !read_run(jittered.folder).value_or(Run()).jitter) {
     throw Error(fmt::format("cannot calibrate: {} holds another trace", jittered.folder.string()),
@@ -77,7 +77,7 @@ void Recorder::calibrate(const Recording& recording, std::optional<DType> candid
     for (int run = 1; run <= runs; ++run) {
       set_status(
           fmt::format("calibrating{}, run {} of {}", isolated ? " for isolation" : "", run, runs));
-      jittered.run.jitter = {static_cast<std::uint64_t>(run), calibration.format()};
+      jittered.run.jitter = {static_cast<std::uint64_t>(run), calibration.dtype()};
       record(jittered);
       ttrace::calibrate(calibration, recording.folder, jittered.folder);
     }

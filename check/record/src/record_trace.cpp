@@ -1,4 +1,5 @@
 #include "ttrace/record_trace.h"
+#include "ttrace/render.h"
 
 #include <fmt/format.h>
 
@@ -32,11 +33,11 @@ void expect_repeatable(const fs::path& first, const fs::path& second) {
   if (!report.findings.empty()) {
     const Finding& finding = report.findings.front();
     evidence.push_back(fmt::format("{} of step {} was different the second time",
-                                   finding.tensor.empty() ? finding.subject : finding.tensor,
+                                   finding.tensor ? to_string(*finding.tensor) : finding.subject,
                                    finding.step));
-  } else if (report.problem) {
-    evidence = report.problem->evidence;
-    evidence.insert(evidence.begin(), report.problem->summary);
+  } else if (const auto problem = problem_of(report)) {
+    evidence = problem->evidence;
+    evidence.insert(evidence.begin(), problem->summary);
   }
   throw Error("cannot calibrate: the step does not repeat itself", std::move(evidence),
               "choose the data by the step's number, and list under restore= what else the step "

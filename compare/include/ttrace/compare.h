@@ -26,11 +26,11 @@ struct CompareOptions {
                              const std::filesystem::path& candidate,
                              const CompareOptions& options = {});
 
-/// What decides about the runs that follow a trace.
+/// What the staged check must know of a trace to plan the next run.
 struct Traits {
-  DType format = DType::f32;  ///< The coarsest of its forward pass.
+  DType dtype = DType::f32;  ///< The coarsest of its forward pass.
   bool has_dropout = false;
-  bool has_choices = false;
+  bool has_topk = false;
   std::set<std::string> modules;
 };
 

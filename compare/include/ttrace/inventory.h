@@ -46,9 +46,12 @@ struct Inventory {
   std::vector<int> steps;
   std::uintmax_t bytes = 0;
   int calibration_runs = 0;
-  std::map<std::string, std::string> facts;
+  std::string command;
+  std::map<std::string, std::string> versions;
   std::vector<Item> items;          ///< In execution order.
   std::vector<Problem> unreadable;  ///< One for each step that could not be opened.
+  /// Set if no layout could be inferred against the reference. Its `problem` says why.
+  std::optional<Report> incomparable;
 };
 
 struct InventoryOptions {

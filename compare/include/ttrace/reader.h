@@ -18,6 +18,16 @@ struct WholeTensor {
   std::vector<std::byte> bytes;
 };
 
+/// Thrown for a tensor that has no layout against the reference. report/ has the words for it.
+struct NotAligned : Error {
+  NotAligned(const TensorId& id, Evidence why)
+      : Error("cannot line " + to_string(id) + " up with the reference", {},
+              "open the trace without reference= to read its shards"),
+        reason(std::move(why)) {}
+
+  Evidence reason;
+};
+
 /// Puts a trace's tensors together. For one thread; all failures throw `Error`.
 ///
 /// Layouts that no framework declares are inferred against `reference`. Names, microbatches and

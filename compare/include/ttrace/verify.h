@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ttrace/error.h"
+#include "ttrace/evidence.h"
 
 namespace ttrace {
 
@@ -15,7 +16,7 @@ struct Verification {
   int files = 0;
   std::uintmax_t bytes = 0;
   bool calibrated = false;
-  std::vector<std::string> notes;
+  std::vector<Evidence> notes;
   std::vector<Problem> problems;  ///< Empty if the trace is whole.
 };
 

@@ -15,7 +15,12 @@ namespace ttrace {
 /// What needs reading about each candidate, and then one table.
 [[nodiscard]] std::string to_text(const GateReport& gate);
 [[nodiscard]] std::string to_text(const Problem& problem);
+/// Not escaped, and without a last line end.
+[[nodiscard]] std::string to_text(const Evidence& evidence);
 [[nodiscard]] std::string to_text(const Verification& verification);
+
+/// Why the verdict is `incomparable`, in words.
+[[nodiscard]] std::optional<Problem> problem_of(const Report& report);
 
 /// The keys are public; docs/report.schema.json has them.
 [[nodiscard]] std::string to_json(const Report& report);

@@ -21,10 +21,10 @@ class Calibration {
   /// How many jittered runs to make. Where errors cannot travel, noise varies less between runs.
   [[nodiscard]] static constexpr int runs_for(Mode mode) { return mode == Mode::plain ? 4 : 2; }
 
-  Calibration(DType format, Mode mode) : format_(format), mode_(mode) {}
+  Calibration(DType dtype, Mode mode) : dtype_(dtype), mode_(mode) {}
 
-  /// The format whose round-off the jitter imitated.
-  [[nodiscard]] DType format() const { return format_; }
+  /// The dtype whose round-off the jitter imitated.
+  [[nodiscard]] DType dtype() const { return dtype_; }
   [[nodiscard]] int runs() const;
   [[nodiscard]] std::vector<int> steps() const;
   /// Its name in a trace's folder.
@@ -35,7 +35,7 @@ class Calibration {
   [[nodiscard]] bool describes(int step, std::uint64_t digest) const;
 
   void add(const TensorId& id, const Statistics& statistics);
-  /// The larger of a tensor's own noise and what its like in the other layers lead one to expect.
+  /// The larger of a tensor's own noise and what the same tensor of the other layers suggests.
   /// Only a loaded calibration knows the latter.
   [[nodiscard]] std::optional<Noise> noise(const TensorId& id) const;
 
@@ -53,7 +53,7 @@ class Calibration {
 
   void pool();
 
-  DType format_;
+  DType dtype_;
   Mode mode_;
   std::map<int, std::uint64_t> digests_;
   std::map<std::string, Squares> tensors_;

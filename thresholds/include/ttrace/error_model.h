@@ -18,9 +18,9 @@ struct Noise {
   }
 };
 
-/// What a tensor has been through, in either run.
+/// The roundings on the way to a tensor, from which its expected noise follows.
 struct NoiseParameters {
-  DType format = DType::f32;   ///< The coarsest on its path.
+  DType dtype = DType::f32;    ///< The coarsest on its path.
   int depth = 0;               ///< Leaf module calls on its path, forward and backward.
   std::int64_t reduction = 1;  ///< The longest sum that a kernel may have formed.
   int ranks = 1;
@@ -59,12 +59,12 @@ struct Tolerance {
 
 inline constexpr double kDefaultFalseAlarmRate = 1e-3;
 
-/// Turns noise into limits, such that a whole correct comparison fails at the given rate.
+/// Turns noise into tolerances, such that a whole correct comparison fails at the given rate.
 class Margins {
  public:
   Margins(double false_alarm_rate, std::int64_t tensors);
 
-  [[nodiscard]] Tolerance limits(const Noise& noise, const Statistics& statistics) const;
+  [[nodiscard]] Tolerance tolerance(const Noise& noise, const Statistics& statistics) const;
   /// How many standard deviations each statistic is allowed.
   [[nodiscard]] double deviations() const { return deviations_; }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <span>
 
 #include "ttrace/difference.h"
@@ -30,6 +32,10 @@ struct Statistics {
   std::int64_t clean_rows = 0;  ///< Those whose own error is under a sixteenth of the whole's.
   /// How many equal rows would carry the reference's weight. Few means few independent errors.
   double effective_rows = 0;
+
+  [[nodiscard]] double reference_rms() const {
+    return reference_norm / std::sqrt(static_cast<double>(std::max<std::int64_t>(count, 1)));
+  }
 };
 
 /// `floor` stands in for |r| where that is smaller, as when r is zero but for round-off.

@@ -1,0 +1,83 @@
+#pragma once
+
+#include "judge/results.h"
+
+namespace ttrace {
+
+/// When a check runs. A fault spoils all that comes after it, so the first turn with a finding is
+/// the last. All checks of that turn still run, in the order of their files' paths.
+enum class Turn : std::uint8_t {
+  // Preconditions: without them, the two runs say nothing about each other.
+  same_data,
+  same_weights,
+  same_random_draws,
+  finite_reference,
+
+  carried_weights,
+  structure,
+  fp8_scales,
+  starting_values,
+  padding,
+  isolation,  ///< Only for an isolated run, in which each module is judged on its own.
+  forward,
+  recomputation,
+  backward,
+  gradients,
+  reduction_dtype,
+  gradient_norm,
+  optimizer,
+
+  // Only for a pair of runs with dropout on, whose tensors are not compared.
+  dropout_masks,
+  dropout_rates,
+};
+
+/// A read-only view of what the earlier stages made of one step.
+struct CheckInput {
+  const Correspondence& runs;
+  const TensorResults& results;
+  const Correspondence* previous;  ///< The step just before, if that was compared.
+  bool is_first_step;
+  bool isolated;
+  Executor& executor;
+
+  const RunGraph& reference = runs.reference;
+  const RunGraph& candidate = runs.candidate;
+  const Aligner aligner{runs, results.layouts, executor};
+
+  /// Of a tensor that was compared.
+  [[nodiscard]] Alignment alignment(const TensorResult& result) const {
+    return aligner.align(result.pair, result.layout()).value();
+  }
+};
+
+/// An empty result is a pass.
+struct CheckResult {
+  std::vector<Finding> findings;               ///< Faults whose place and cause the check knows.
+  std::vector<const TensorResult*> differing;  ///< Tensors for `diagnose` to explain.
+  std::optional<Evidence> incomparable;        ///< Why the check cannot tell.
+  Remedy remedy = Remedy::none;                ///< For that.
+  std::vector<Evidence> notes;
+  int checked = 0;  ///< How many things it looked at, where a report says so.
+};
+
+/// Calls every check, and joins their results.
+///
+/// A check is a file NAME.cpp in one of the folders of checks/src. It defines
+///
+///     CheckResult check_NAME(const CheckInput& in, Turn turn)
+///
+/// which passes unless it is its turn. The build finds the file.
+[[nodiscard]] CheckResult run_checks(const CheckInput& in, Turn turn);
+
+/// A finding about a tensor, with no cause yet.
+[[nodiscard]] Finding finding_on(const TensorId& id, Phase phase, std::vector<int> ranks);
+/// The same, on the ranks whose shards are out of tolerance, or on all if none stands out.
+[[nodiscard]] Finding finding_on(const TensorId& id, Phase phase, const Comparison& comparison);
+/// The first statistic that is past its tolerance.
+[[nodiscard]] Excess excess_of(const Comparison& comparison);
+
+/// The dropout op that a shard is the mask of, if it is one.
+[[nodiscard]] std::optional<Operation> dropout_of(const Shard& shard);
+
+}  // namespace ttrace

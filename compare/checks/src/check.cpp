@@ -1,0 +1,74 @@
+#include "checks/check.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace ttrace {
+
+#define TTRACE_CHECK(name) CheckResult name(const CheckInput& in, Turn turn);
+#include "all_checks.inc"
+#undef TTRACE_CHECK
+
+CheckResult run_checks(const CheckInput& in, Turn turn) {
+  CheckResult all;
+  for (const auto check : {
+#define TTRACE_CHECK(name) &(name),
+#include "all_checks.inc"  // NOLINT(readability-duplicate-include)
+#undef TTRACE_CHECK
+       }) {
+    CheckResult one = check(in, turn);
+    std::ranges::move(one.findings, std::back_inserter(all.findings));
+    std::ranges::move(one.differing, std::back_inserter(all.differing));
+    std::ranges::move(one.notes, std::back_inserter(all.notes));
+    all.checked += one.checked;
+    if (all.incomparable) continue;
+    all.incomparable = std::move(one.incomparable);
+    all.remedy = one.remedy;
+  }
+  return all;
+}
+
+Finding finding_on(const TensorId& id, Phase phase, std::vector<int> ranks) {
+  return {.module = id.module,
+          .phase = phase,
+          .step = id.step,
+          .ranks = std::move(ranks),
+          .subject = is_activation(id.role) ? id.module : parameter_name(id),
+          .tensor = id};
+}
+
+Finding finding_on(const TensorId& id, Phase phase, const Comparison& comparison) {
+  std::map<int, double> squared_errors;
+  double worst = 0;
+  for (const ReplicaDifference& replica : comparison.replicas) {
+    for (const auto& [rank, sums] : replica.by_rank) {
+      const double error =
+          sums.non_finite > 0 ? 1e30 : std::min(sums.dd / std::max(sums.rr, 1e-300), 1e30);
+      worst = std::max(worst, squared_errors[rank] = std::max(squared_errors[rank], error));
+    }
+  }
+  const double least = std::min(worst / 9, comparison.tolerance.error * comparison.tolerance.error);
+  std::vector<int> ranks;
+  for (const auto& [rank, error] : squared_errors) {
+    if (error >= least && (error > 0 || worst == 0)) ranks.push_back(rank);
+  }
+  return finding_on(id, phase, std::move(ranks));
+}
+
+Excess excess_of(const Comparison& comparison) {
+  const Statistics& s = comparison.statistics();
+  const Tolerance& tolerance = comparison.tolerance;
+  const double error = s.non_finite > 0 ? INFINITY : s.error;
+  if (error > tolerance.error) return {Statistic::error, error, tolerance.error};
+  if (std::abs(s.gain) > tolerance.gain) return {Statistic::gain, std::abs(s.gain), tolerance.gain};
+  return {Statistic::row, s.row, tolerance.row};
+}
+
+std::optional<Operation> dropout_of(const Shard& shard) {
+  const TensorId& id = shard.record->id;
+  if (!id.module.ends_with(kDropoutMark) || id.role != Role::output) return std::nullopt;
+  const Call& call = shard.file->calls().at(static_cast<std::size_t>(shard.record->call_row));
+  return Operation{.name = "aten::dropout", .line = call.type};
+}
+
+}  // namespace ttrace

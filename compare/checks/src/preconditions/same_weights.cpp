@@ -1,0 +1,47 @@
+#include <algorithm>
+#include <cmath>
+
+#include "checks/check.h"
+#include "measure/scan.h"
+
+namespace ttrace {
+namespace {
+
+bool ranks_hold_different_weights(const RunGraph& run) {
+  return run.stages() > 1 || std::ranges::any_of(run.tensors(), [&](const Tensor* tensor) {
+           return tensor->id.role == Role::weight && tensor->shards.size() < run.files().size();
+         });
+}
+
+}  // namespace
+
+/// Runs that were initialized apart differ through no bug. Weights that are partly wrong are one.
+CheckResult check_same_weights(const CheckInput& in, Turn turn) {
+  if (turn != Turn::same_weights || !in.is_first_step) return {};
+  int random = 0;
+  std::vector<std::string> unrelated;
+  for (const TensorResult& result : in.results.all) {
+    if (result.id().role != Role::weight || !result.comparison) continue;
+    const Statistics& s = result.statistics();
+    const bool failed = result.status == Status::failed;
+    if (failed && replicas_differ(in.executor, result.pair, in.alignment(result))) return {};
+    // Vectors often start constant, or nearly so, whatever the seed.
+    if (result.tensor().shard_shape().size() < 2 || is_constant(in.executor, result.tensor()))
+      continue;
+    ++random;
+    const bool permuted = std::abs(s.candidate_norm - s.reference_norm) < 1e-6 * s.reference_norm;
+    if (failed && s.angle >= 0.5 && !permuted) unrelated.push_back(parameter_name(result.id()));
+  }
+  // With one seed, the first stage or expert draws what the reference does, and the others do not.
+  const bool split =
+      ranks_hold_different_weights(in.candidate) || ranks_hold_different_weights(in.reference);
+  if (unrelated.empty() || static_cast<double>(unrelated.size()) < (split ? 0.2 : 0.6) * random)
+    return {};
+  return {.incomparable = Evidence{"unrelated-weights",
+                                   {{"unrelated", unrelated.size()},
+                                    {"total", random},
+                                    {"first", unrelated.front()}}},
+          .remedy = Remedy::load_weights};
+}
+
+}  // namespace ttrace

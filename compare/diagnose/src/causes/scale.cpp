@@ -1,0 +1,125 @@
+// A tensor that is the reference times a factor.
+#include <algorithm>
+#include <cmath>
+
+#include "causes/causes.h"
+
+namespace ttrace {
+namespace {
+
+bool is_about(double value, double expected) { return std::abs((value / expected) - 1) < 0.02; }
+
+/// The multiple of the reference that comes closest to the candidate.
+double factor_of(const Statistics& s) {
+  if (s.difference_norm == 0) return 1;
+  if (s.reference_norm == 0) return 0;
+  return 1 + (s.gain * std::pow(s.difference_norm / s.error / s.reference_norm, 2));
+}
+
+/// The ranks of a group that holds the tensor as replicas and has as many members as the factor.
+std::vector<int> replica_group_of_size(const Symptom& symptom, double factor) {
+  const RunGraph& run = symptom.in.candidate;
+  const Tensor& tensor = symptom.result.tensor();
+  const auto& parts = symptom.alignment.candidate;
+  const bool computed = tensor.id.role == Role::gradient ||
+                        (tensor.call >= 0 && symptom.in.reference.producer_of(tensor) >= 0);
+  if (!computed || parts.empty() || parts.front().tiles.empty()) return {};
+  const ShardSum& values = parts.front().tiles.front().replicas.front();
+  if (values.terms.size() != 1) return {};
+  std::map<std::string, std::set<int>> groups;
+  const auto& first = run.axes(values.holders.front().rank);
+  for (const Shard& holder : values.holders) {
+    groups["~all"].insert(holder.rank);  // It sorts last.
+    for (const Coordinate& along : first) {
+      // The expert axis overlaps the others.
+      const auto same_elsewhere = [&](const Coordinate& a, const Coordinate& b) {
+        return a.axis == along.axis || a == b || run.kind_of(a) == NameRole::expert;
+      };
+      if (std::ranges::equal(first, run.axes(holder.rank), same_elsewhere))
+        groups[along.axis].insert(holder.rank);
+    }
+  }
+  for (const auto& [axis, ranks] : groups) {
+    if (ranks.size() > 1 && is_about(factor, static_cast<double>(ranks.size())))
+      return {ranks.begin(), ranks.end()};
+  }
+  return {};
+}
+
+}  // namespace
+
+std::optional<Explanation> test_scale(const Symptom& symptom) {
+  const double factor = factor_of(symptom.s);
+  if (symptom.id.role == Role::grad_norm && !symptom.has_differing_replicas())
+    return {{Cause::scale, Evidence{"scaled-norm", {{"factor", factor}}}, factor}};
+  if (std::abs(factor) < 1e-30 || !is_floating(symptom.pair.reference->dtype()) ||
+      symptom.s.count < 2 || std::abs(factor - 1) < symptom.comparison.tolerance.gain / 2) {
+    return std::nullopt;
+  }
+  TensorPair rescaled = symptom.pair;
+  rescaled.options.scale /= factor;
+  if (!compare_aligned(symptom.in.executor, rescaled, symptom.alignment).passes())
+    return std::nullopt;
+  const Evidence scaled{
+      "scale",
+      {{"tensor", symptom.id}, {"factor", factor}, {"sizes", sizes_equal_to(symptom.in, factor)}}};
+  const auto ranks = replica_group_of_size(symptom, factor);
+  if (ranks.empty()) return {{Cause::scale, scaled, factor}};
+  return {{Cause::extra_reduction,
+           Evidence{"extra-reduction",
+                    {{"scale", scaled}, {"axis", axis_of_group(symptom.in.candidate, ranks)}}},
+           factor}};
+}
+
+std::optional<Explanation> test_scale_by_microbatch(const Symptom& symptom) {
+  const Alignment& all = symptom.alignment;
+  if (all.candidate.size() < 2 || symptom.pair.rows != nullptr ||
+      symptom.s.count < 8 * std::ssize(all.candidate) ||
+      !is_floating(symptom.pair.reference->dtype()))
+    return std::nullopt;
+  Alignment rescaled = all;
+  std::vector<double> factors;
+  for (std::size_t part = 0; part < all.candidate.size(); ++part) {
+    Alignment one{.candidate = {all.candidate[part]}};
+    for (const auto& link : all.links) {
+      if (link.candidate != part) continue;
+      one.links.push_back({one.reference.size(), 0, link.boxes});
+      one.reference.push_back(all.reference[link.reference]);
+    }
+    const double factor = factors.emplace_back(
+        factor_of(measure(symptom.in.executor, one, symptom.pair.options).front().statistics));
+    if (!(factor > 1e-6)) return std::nullopt;
+    for (Tile& tile : rescaled.candidate[part].tiles) {
+      for (ShardSum& replica : tile.replicas) {
+        for (Term& term : replica.terms) term.weight /= factor;
+      }
+    }
+  }
+  if (!symptom.matches_as(std::move(rescaled))) return std::nullopt;
+  const auto [least, most] = std::ranges::minmax(factors);
+  return {{Cause::scale, Evidence{"scale-by-microbatch",
+                                  {{"tensor", symptom.id}, {"least", least}, {"most", most}}}}};
+}
+
+std::vector<Evidence> sizes_equal_to(const CheckInput& in, double factor) {
+  std::vector<Evidence> found;
+  const auto equals = [&](double size) {
+    return size > 1 && (is_about(factor, size) || is_about(factor * size, 1));
+  };
+  const bool inverse = factor < 1;
+  std::set<NameRole> kinds = {NameRole::none};
+  const auto add_axis = [&](NameRole kind, double size) {
+    if (equals(size) && kinds.insert(kind).second)
+      found.push_back(Evidence{"axis-size", {{"inverse", inverse}, {"axis", kind}}});
+  };
+  const Batches& batches = in.runs.samples.candidate;
+  for (const Coordinate& at : in.candidate.axes(0)) add_axis(in.candidate.kind_of(at), at.size);
+  add_axis(NameRole::data, batches.replicas);
+  if (found.empty() && equals(static_cast<double>(in.candidate.files().size())))
+    found.push_back(Evidence{"rank-count", {{"inverse", inverse}}});
+  if (equals(static_cast<double>(batches.microbatches.size()) / batches.replicas))
+    found.push_back(Evidence{"microbatch-count", {{"inverse", inverse}}});
+  return found;
+}
+
+}  // namespace ttrace

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+
+#include "graph/held_values.h"
+#include "ttrace/trace_file.h"
+
+namespace ttrace {
+
+/// What one rank stored of a tensor in one microbatch.
+struct Shard {
+  const Entry* record = nullptr;
+  const TraceFile* file = nullptr;
+  HeldValues* held = nullptr;  ///< In the live check, where the file has no values.
+  int rank = 0;
+  int stage = 0;
+  /// The rank's index within its pipeline stage. A microbatch keeps it from stage to stage.
+  int stage_rank = 0;
+  int microbatch = 0;
+  /// For an update: the first moment, or else the gradient, and the second moment on the same rank.
+  std::array<const Shard*, 2> moments = {};
+
+  /// All stored values. In the live check this is a collective, so every rank must call it, and the
+  /// values last until the next `measure`.
+  [[nodiscard]] Values values() const {
+    if (!file->has_values()) held->share(*record);
+    return local_values();
+  }
+  /// The same, from an index of the flattened shard on. Only a range of it may be stored.
+  [[nodiscard]] Values at(std::int64_t index) const {
+    return values().at(index - record->range.begin);
+  }
+  /// For a process that is known to have the values. Thread-safe, and no collective.
+  [[nodiscard]] Values local_values() const {
+    return file->has_values() ? file->values(*record) : Values{held->find(*record), record->dtype};
+  }
+};
+
+}  // namespace ttrace

@@ -1,0 +1,282 @@
+
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+#include <utility>
+
+#include "graph/pipeline.h"
+#include "graph/run_graph.h"
+#include "ttrace/input_file.h"
+#include "ttrace/limits.h"
+
+namespace ttrace {
+
+class RunGraph::Builder {
+ public:
+  Builder(RunGraph& graph, const RunGraph* reference, const Rules& rules, HeldValues* held)
+      : graph_(graph),
+        reference_(reference),
+        rules_(rules),
+        held_(held),
+        pipeline_(find_pipeline(graph.files_)) {}
+
+  void build() {
+    graph_.stages_ = pipeline_.stages;
+    count_calls();
+    std::vector<std::vector<int>> nodes;
+    for (const TraceFile& file : graph_.files_) nodes.emplace_back(file.calls().size(), -1);
+    for (int stage = 0; stage < pipeline_.stages; ++stage) {
+      for (std::size_t rank = 0; rank < nodes.size(); ++rank)
+        add_calls(graph_.files_[rank], stage, nodes[rank]);
+    }
+    for (std::size_t rank = 0; rank < nodes.size(); ++rank)
+      add_records(graph_.files_[rank], nodes[rank]);
+    if (pipeline_.stages > 1) drop_unused_copies();
+    for (Tensor* tensor : seen_) {
+      keep_outer_stages(*tensor);
+      tensor->shards.shrink_to_fit();
+    }
+    sort();
+    graph_.forward_dtype_ = coarsest_dtype(false);
+    graph_.step_dtype_ = coarsest_dtype(true);
+  }
+
+ private:
+  static Error past_limit(const TraceFile& file, std::string_view how, int limit) {
+    return damaged_file(file.path(),
+                        fmt::format("the calls of its step {} than the limit of {}", how, limit));
+  }
+
+  [[nodiscard]] int stage_of(const TraceFile& file, const Call& call) const {
+    return pipeline_.stage_of.at({file.header().rank, call.chunk});
+  }
+
+  const std::string& global(const std::string& name) {
+    auto found = names_.find(name);
+    if (found == names_.end()) found = names_.emplace(name, rules_.rename(name)).first;
+    return found->second;
+  }
+
+  CallNode& node(int index) { return graph_.calls_[static_cast<std::size_t>(index)]; }
+
+  /// Call indices restart in each stage. They go on counting if the reference has as many calls
+  /// as all stages together (one dropout for all layers), and not otherwise (a rotary table).
+  void count_calls() {
+    std::map<std::string, std::map<int, int>> counts;
+    for (const TraceFile& file : graph_.files_) {
+      for (const Call& call : file.calls()) {
+        int& count = counts[global(call.module)][stage_of(file, call)];
+        if (!call.recomputed) count = std::max(count, call.index + 1);
+      }
+    }
+    for (auto& [module, by_stage] : counts) {
+      int total = 0;
+      for (auto& [stage, count] : by_stage) {
+        total += std::exchange(count, total);
+        if (total > kMostRows) throw past_limit(graph_.files_.front(), "count higher", kMostRows);
+      }
+      if (reference_ != nullptr && reference_->find_call(module, total - 1) != nullptr) {
+        first_index_[module] = by_stage;
+      }
+    }
+  }
+
+  void add_calls(const TraceFile& file, int stage, std::vector<int>& nodes) {
+    for (std::size_t row = 0; row < nodes.size(); ++row) {
+      const Call& call = file.calls()[row];
+      if (call.recomputed || is_op(call.module) || stage_of(file, call) != stage) continue;
+      const std::string& module = global(call.module);
+      const int index = call.index + first_index_[module][stage];
+      const auto [entry, added] =
+          graph_.call_index_.try_emplace({module, index}, static_cast<int>(graph_.calls_.size()));
+      nodes[row] = entry->second;
+      if (added) {
+        const int parent = call.parent < 0 ? -1 : nodes[static_cast<std::size_t>(call.parent)];
+        graph_.calls_.push_back({.module = module, .index = index, .parent = parent});
+        (parent < 0 ? outermost_ : node(parent).children).push_back(nodes[row]);
+        // Each file is within the limit, but their calls may chain up.
+        if (depths_.emplace_back(parent < 0 ? 1 : depths_[parent] + 1) > kDeepestCall)
+          throw past_limit(file, "nest deeper", kDeepestCall);
+      }
+      stages_of_[nodes[row]].insert(stage);
+    }
+  }
+
+  /// A tied weight that a later stage knows only by its second name gets its first.
+  TensorId parameter_id(TensorId id) {
+    const TensorId weight = weight_of(id);
+    std::string name = global(join_name(weight.module, weight.path));
+    if (reference_ != nullptr && reference_->info().aliases.contains(name))
+      name = reference_->info().aliases.at(name);
+    const auto dot = name.rfind('.');
+    id.module = dot == std::string::npos ? "" : name.substr(0, dot);
+    id.path = name.substr(dot + 1) + id.path.substr(weight.path.size());
+    return id;
+  }
+
+  void add_records(const TraceFile& file, const std::vector<int>& nodes) {
+    const int rank = file.header().rank;
+    const auto first_rows = first_passes(file);
+    int norms = 0;
+    for (const Entry& record : file.records()) {
+      Shard shard{&record, &file, held_,
+                  rank,    0,     pipeline_.stage_rank_of[static_cast<std::size_t>(rank)]};
+      TensorId id = record.id;
+      id.recomputed = false;
+      int call = -1;
+      if (is_activation(id.role)) {
+        const int row = first_rows[static_cast<std::size_t>(record.call_row)];
+        if (row < 0 || is_op(id.module)) continue;
+        const Call& first = file.calls()[static_cast<std::size_t>(row)];
+        call = nodes[static_cast<std::size_t>(row)];
+        shard.stage = stage_of(file, first);
+        shard.microbatch = first.microbatch;
+        id.module = node(call).module;
+        id.call = node(call).index;
+      } else if (id.role == Role::grad_norm) {
+        id.call = norms++;
+      } else {
+        id = parameter_id(id);
+      }
+      auto entry = graph_.tensors_.lower_bound(id);
+      if (entry == graph_.tensors_.end() || entry->second->id != id) {
+        Tensor& added = graph_.storage_.emplace_back(Tensor{.id = id, .call = call});
+        entry = graph_.tensors_.emplace_hint(entry, added.id, seen_.emplace_back(&added));
+      }
+      const bool repeat = record.id.recomputed && !is_backward(id.role);
+      (repeat ? entry->second->recomputed : entry->second->shards).push_back(shard);
+    }
+  }
+
+  /// Each rank of a pipeline may hold the whole model. The copies in stages that neither call a
+  /// parameter's module nor get its gradient are no replicas.
+  void drop_unused_copies() {
+    std::map<int, int> home_of_rank;  // The first of the stages that it runs.
+    std::map<int, int> home_of_stage;
+    for (const auto& [holder, stage] : pipeline_.stage_of)
+      home_of_stage[stage] = home_of_rank.try_emplace(holder.first, stage).first->second;
+    for (Tensor* tensor : seen_) {
+      if (tensor->call >= 0 || tensor->id.role == Role::grad_norm) continue;
+      std::set<int> users;
+      if (const Tensor* gradient = graph_.find(tensor->id, Role::gradient)) {
+        for (const Shard& shard : gradient->shards) users.insert(home_of_rank[shard.rank]);
+      }
+      for (auto call = graph_.call_index_.lower_bound({tensor->id.module, 0});
+           call != graph_.call_index_.end() && call->first.first == tensor->id.module; ++call) {
+        for (const int stage : stages_of_[call->second]) users.insert(home_of_stage[stage]);
+      }
+      const auto unused = [&](const Shard& shard) {
+        return !users.contains(home_of_rank[shard.rank]);
+      };
+      if (!std::ranges::all_of(tensor->shards, unused)) std::erase_if(tensor->shards, unused);
+    }
+  }
+
+  /// A container that spans pipeline stages takes its input in its first stage and gives its output
+  /// in its last. The unsharded model has no counterpart of what it passes on in between.
+  void keep_outer_stages(Tensor& tensor) {
+    std::ranges::stable_sort(tensor.shards, {}, &Shard::stage);
+    if (tensor.call < 0 || tensor.shards.empty() || node(tensor.call).children.empty()) return;
+    const auto& stages = stages_of_[tensor.call];
+    const Role role = tensor.id.role;
+    int kept = role == Role::input_grad ? *stages.begin() : *stages.rbegin();
+    if (role == Role::input) kept = tensor.shards.front().stage;
+    const auto inner = [&](const Shard& shard) {
+      // Labels and masks are not passed on but loaded again, and each copy counts.
+      return shard.stage != kept && (role != Role::input || is_floating(shard.record->dtype));
+    };
+    std::erase_if(tensor.shards, inner);
+    std::erase_if(tensor.recomputed, inner);
+  }
+
+  /// Appends a call's events, and returns the depth after it.
+  int walk(int index, int depth, std::vector<std::pair<int, bool>>& events) {
+    node(index).depth_before = depth;
+    events.emplace_back(index, true);
+    for (const int child : node(index).children) depth = walk(child, depth, events);
+    events.emplace_back(index, false);
+    return node(index).depth_after = depth + (node(index).children.empty() ? 1 : 0);
+  }
+
+  void sort() {
+    std::erase_if(seen_, [&](const Tensor* tensor) {
+      return tensor->shards.empty() && graph_.tensors_.erase(tensor->id) > 0;
+    });
+    for (const Tensor* tensor : seen_) {
+      if (tensor->call >= 0) node(tensor->call).tensors.push_back(tensor);
+    }
+    std::vector<std::pair<int, bool>> events;
+    int depth = 0;
+    for (const int index : outermost_) depth = walk(index, depth, events);
+
+    // Parameters go in the order in which their modules ran, and those of no call go last.
+    std::map<std::string, std::size_t> began;
+    for (const auto& [index, entering] : events)
+      began.try_emplace(node(index).module, began.size());
+    std::vector<std::vector<const Tensor*>> by_module(began.size() + 1);
+    for (const Tensor* tensor : seen_) {
+      if (tensor->call >= 0) continue;
+      const auto found = began.find(tensor->id.module);
+      by_module[found != began.end() ? found->second : began.size()].push_back(tensor);
+    }
+    const auto parameters = by_module | std::views::join;
+    const auto append = [&](auto tensors, Role role) {
+      for (const Tensor* tensor : tensors) {
+        if (tensor->id.role == role) graph_.order_.push_back(tensor);
+      }
+    };
+    for (const Role role : {Role::weight, Role::buffer}) append(parameters, role);
+    for (const auto& [index, entering] : events) {
+      append(std::span(node(index).tensors), entering ? Role::input : Role::output);
+    }
+    for (const auto& [index, entering] : events | std::views::reverse) {
+      append(std::span(node(index).tensors), entering ? Role::input_grad : Role::output_grad);
+    }
+    for (const Role role :
+         {Role::grad_norm, Role::gradient, Role::state, Role::update, Role::master}) {
+      append(parameters, role);
+    }
+    std::uint32_t index = 0;
+    for (const Tensor* tensor : graph_.order_) graph_.tensors_.at(tensor->id)->index = index++;
+  }
+
+  [[nodiscard]] DType coarsest_dtype(bool with_backward) const {
+    DType dtype = DType::f64;
+    for (const Tensor* tensor : graph_.order_) {
+      const Role role = tensor->id.role;
+      const bool counts = role == Role::output || role == Role::weight ||
+                          (with_backward && (is_backward(role) || role == Role::gradient));
+      if (counts && tensor->missing().empty() && size_of(tensor->dtype()) > 1)
+        dtype = coarser(dtype, tensor->dtype());
+    }
+    const RunInfo& info = graph_.info_;
+    for (const DType inner : {DType::tf32, DType::f16, DType::bf16}) {
+      if (info.matmul_dtypes.contains(inner) || (with_backward && info.backward_dtype == inner))
+        dtype = coarser(dtype, inner);
+    }
+    return dtype;
+  }
+
+  RunGraph& graph_;
+  const RunGraph* reference_;
+  const Rules& rules_;
+  HeldValues* held_;
+  Pipeline pipeline_;
+  std::map<std::string, std::string> names_;
+  std::map<std::string, std::map<int, int>> first_index_;
+  std::map<int, std::set<int>> stages_of_;
+  std::vector<int> outermost_;
+  std::vector<int> depths_;  ///< Of each call.
+  std::vector<Tensor*> seen_;
+};
+
+RunGraph::RunGraph(std::vector<TraceFile> files, const RunGraph* reference, const Rules& rules,
+                   HeldValues* held)
+    : files_(std::move(files)), info_(files_) {
+  Builder(*this, reference, rules, held).build();
+}
+
+}  // namespace ttrace

@@ -1,0 +1,81 @@
+#include "graph/run_graph.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace ttrace {
+
+std::string Tensor::missing() const {
+  for (const Shard& shard : shards) {
+    if (!shard.record->missing.empty()) return shard.record->missing;
+  }
+  return {};
+}
+
+std::vector<int> Tensor::ranks() const {
+  std::set<int> all;
+  for (const Shard& shard : shards) all.insert(shard.rank);
+  return {all.begin(), all.end()};
+}
+
+std::set<int> Tensor::ranks_without(const Tensor& other) const {
+  std::set<int> holders;
+  for (const Shard& shard : shards) {
+    if (shard.record->range.size() > 0) holders.insert(shard.rank);
+  }
+  for (const Shard& shard : other.shards) holders.erase(shard.rank);
+  return holders;
+}
+
+std::uint64_t RunGraph::digest() const {
+  std::vector<std::uint64_t> digests;
+  for (const TraceFile& file : files_) digests.push_back(file.digest());
+  return checksum(std::as_bytes(std::span(digests)));
+}
+
+std::vector<int> RunGraph::ranks() const {
+  std::vector<int> all(files_.size());
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+const CallNode* RunGraph::find_call(const std::string& module, int index) const {
+  const auto found = call_index_.find({module, index});
+  return found == call_index_.end() ? nullptr : &call(found->second);
+}
+
+/// A mark has no code of its own: the module around it made its tensors.
+int RunGraph::producer_of(const Tensor& tensor) const {
+  const bool own = leaves_call(tensor.id.role) && !is_mark(tensor.id.module);
+  return own ? tensor.call : call(tensor.call).parent;
+}
+
+std::set<std::string> RunGraph::modules_with_weights() const {
+  std::set<std::string> modules;
+  for (const Tensor* tensor : order_) {
+    if (tensor->id.role != Role::weight) continue;
+    for (std::string name = tensor->id.module; modules.insert(name).second;) {
+      if (const auto dot = name.rfind('.'); dot != std::string::npos) name.resize(dot);
+    }
+  }
+  return modules;
+}
+
+const Tensor* RunGraph::find(const TensorId& id) const {
+  const auto found = tensors_.find(id);
+  return found == tensors_.end() ? nullptr : found->second;
+}
+
+const Tensor* RunGraph::find(TensorId id, Role role) const {
+  id = weight_of(std::move(id));
+  id.role = role;
+  return find(id);
+}
+
+TensorId weight_of(TensorId id) {
+  id.path = id.path.substr(0, id.role == Role::state ? id.path.find('.') : std::string::npos);
+  id.role = Role::weight;
+  return id;
+}
+
+}  // namespace ttrace

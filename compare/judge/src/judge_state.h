@@ -1,0 +1,35 @@
+#pragma once
+
+#include "judge/results.h"
+
+namespace ttrace {
+
+/// What the judges of activations, marks and parameters share while `judge_tensors` runs.
+struct JudgeState {
+  const Correspondence& runs;
+  const JudgeOptions& options;
+  Executor& executor;
+  TensorResults& results;
+  Tolerances& tolerances = results.tolerances;
+  Aligner aligner{runs, results.layouts, executor};
+
+  /// Searches for a layout, and remembers it if the tensor then matches.
+  [[nodiscard]] std::optional<Comparison> search(const TensorPair& pair, Search mode) {
+    auto found = aligner.search(pair, mode);
+    if (mode != Search::quick && passes(found))
+      results.layouts.add(pair.reference->id, found->layout);
+    return found;
+  }
+};
+
+/// Why a tensor is not held to a tolerance.
+struct NotJudged {
+  Status status;
+  Evidence reason;
+};
+
+/// Compares a top-k's choice or a dropout's mask. Each is laid out as its input is, and may differ
+/// in a correct run: scores that match can still choose differently where they tie.
+[[nodiscard]] std::optional<NotJudged> judge_mark(JudgeState& state, TensorResult& result);
+
+}  // namespace ttrace

@@ -1,0 +1,138 @@
+#include "measure/measure.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "pass.h"
+
+namespace ttrace {
+namespace {
+
+constexpr std::int64_t kMostVectorRows = 1 << 16;
+/// Past this many, neighbouring rows count as one, so that their sums fit in a bounded memory.
+constexpr std::int64_t kMostSummedRows = 1 << 21;
+
+std::int64_t row_length(const Shape& shape, bool rows_are_dim0) {
+  const auto count = element_count(shape);
+  if (count == 0 || shape.empty()) return 1;
+  if (shape.size() == 1) return (count + kMostVectorRows - 1) / kMostVectorRows;
+  return rows_are_dim0 ? count / shape.front() : shape.back();
+}
+
+RowGrid row_grid(const std::vector<Assembly>& reference, bool rows_are_dim0) {
+  const auto joining = [&](std::int64_t joined) {
+    RowGrid grid;
+    for (const Assembly& assembly : reference) {
+      const auto length = joined * row_length(assembly.shape, rows_are_dim0);
+      const auto rows = (element_count(assembly.shape) + length - 1) / length;
+      grid.lengths.push_back(length);
+      grid.first.push_back(grid.first.back() + static_cast<std::size_t>(rows));
+    }
+    return grid;
+  };
+  RowGrid grid = joining(1);
+  const auto rows = static_cast<std::int64_t>(grid.first.back());
+  return rows <= kMostSummedRows ? grid : joining((rows + kMostSummedRows - 1) / kMostSummedRows);
+}
+
+void locate_worst_row(ReplicaDifference& replica, const Alignment& alignment, const RowGrid& grid,
+                      bool rows_are_dim0) {
+  if (replica.statistics.rows == 0) return;
+  const auto row = static_cast<std::size_t>(replica.statistics.worst_row);
+  replica.worst_part =
+      static_cast<std::size_t>(std::ranges::upper_bound(grid.first, row) - grid.first.begin()) - 1;
+  const Shape& shape = alignment.reference[replica.worst_part].shape;
+  auto element = static_cast<std::int64_t>(row - grid.first[replica.worst_part]) *
+                 grid.lengths[replica.worst_part];
+  replica.worst_index = shape;
+  for (std::size_t dim = shape.size(); dim-- > 0; element /= shape[dim])
+    replica.worst_index[dim] = element % shape[dim];
+  if (shape.size() > 1) replica.worst_index.resize(rows_are_dim0 ? 1 : shape.size() - 1);
+}
+
+ReplicaDifference measure_replica(Executor& executor, const Alignment& alignment,
+                                  std::size_t r_replica, std::size_t c_replica,
+                                  const MeasureOptions& options, const RowGrid& grid) {
+  const PassResult sums = run_pass(executor, alignment, r_replica, c_replica, options, grid);
+  if (options.probe) return {.statistics = summarize(sums.rows, sums.count, 0)};
+  const double floor =
+      std::max(options.floor, options.element_floor * std::sqrt(static_cast<double>(sums.count)));
+  ReplicaDifference replica{summarize(sums.rows, sums.count, floor),
+                            {sums.by_rank.begin(), sums.by_rank.end()}};
+  locate_worst_row(replica, alignment, grid, options.rows_are_dim0);
+  return replica;
+}
+
+/// Hashes all that a measurement depends on. Values go by their checksums.
+class MeasureKey {
+ public:
+  MeasureKey(const Alignment& alignment, const MeasureOptions& o) {
+    add(o.scale, o.rows_are_dim0, o.floor, o.element_floor, o.agreement.value_or(-1),
+        o.moment_scale, o.round_reference, o.fill_limit.value_or(-1), alignment.reference,
+        alignment.candidate, alignment.links);
+  }
+
+  [[nodiscard]] std::uint64_t value() const { return checksum(std::as_bytes(std::span(numbers_))); }
+
+ private:
+  template <typename... Parts>
+  void add(const Parts&... parts) {
+    (put(parts), ...);
+  }
+  void put(std::integral auto number) { numbers_.push_back(static_cast<std::uint64_t>(number)); }
+  void put(double number) { put(std::bit_cast<std::uint64_t>(number)); }
+  template <typename Item>
+  void put(const std::vector<Item>& items) {
+    put(items.size());
+    for (const Item& item : items) put(item);
+  }
+  void put(const Slice& s) { add(s.begin, s.end); }
+  void put(const IndexRange& s) { add(s.reference, s.candidate, s.size); }
+  void put(const Alignment::Link& l) { add(l.reference, l.candidate, l.boxes); }
+  void put(const Assembly& a) { add(a.shape, a.tiles); }
+  void put(const Tile& s) { add(s.region, s.flat, s.replicas); }
+  void put(const ShardSum& p) { add(p.terms, p.holders); }
+  void put(const Term& t) { add(t.weight, t.shard); }
+  void put(const Shard& s) {
+    add(s.rank, s.record->checksum, static_cast<int>(s.record->dtype));
+    for (const Shard* moment : s.moments) put(moment != nullptr ? moment->record->checksum : 0);
+  }
+
+  std::vector<std::uint64_t> numbers_;
+};
+
+}  // namespace
+
+std::vector<ReplicaDifference> measure(Executor& executor, const Alignment& alignment,
+                                       const MeasureOptions& options) {
+  const auto key = options.probe ? 0 : MeasureKey(alignment, options).value();
+  if (const std::any* known = options.probe ? nullptr : executor.recall(key))
+    return std::any_cast<std::vector<ReplicaDifference>>(*known);
+  const RowGrid grid = row_grid(alignment.reference, options.rows_are_dim0);
+  std::vector<ReplicaDifference> replicas;
+  for (std::size_t c = 0; c < most_replicas(alignment.candidate); ++c) {
+    replicas.push_back(measure_replica(executor, alignment, 0, c, options, grid));
+  }
+  // Replicas of the reference that disagree mean that its layout was inferred wrongly.
+  for (std::size_t r = 1; r < most_replicas(alignment.reference); ++r) {
+    replicas.push_back(measure_replica(executor, alignment, r, 0, options, grid));
+  }
+  if (!options.probe) executor.remember(key, replicas);
+  return replicas;
+}
+
+double norm_of(Executor& executor, const Tensor& tensor, const InferredLayout& layout,
+               const Shape* beyond) {
+  const auto assembly = tensor.missing().empty() ? assemble(tensor.shards, layout) : std::nullopt;
+  if (!assembly) return 0;
+  Alignment alignment = Alignment::of(*assembly, *assembly);
+  Box& box = alignment.links.front().boxes.front();
+  for (std::size_t dim = 0; beyond != nullptr && dim < box.size(); ++dim) {
+    const auto start = beyond->at(dim);
+    if (start != assembly->shape[dim]) box[dim] = {{start, start, assembly->shape[dim] - start}};
+  }
+  return measure(executor, alignment, {.rows_are_dim0 = true}).front().statistics.reference_norm;
+}
+
+}  // namespace ttrace

@@ -1,0 +1,49 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "graph/assembly.h"
+#include "ttrace/compare.h"
+#include "ttrace/trace.h"
+
+namespace ttrace {
+
+void plan_weights(const std::filesystem::path& reference, const Rules& rules,
+                  const std::filesystem::path& plan) {
+  const Trace trace(reference);
+  if (trace.steps().front() != 0) {
+    throw Error(fmt::format("{} does not hold the starting weights", reference.string()),
+                {fmt::format("its first step is {}", trace.steps().front())},
+                "record it from step 0");
+  }
+  const RunGraph graph(trace.open(0));
+  for (const TraceFile& file : graph.files()) file.verify();
+
+  Plan::Writer writer(plan);
+  for (const Tensor* tensor : graph.tensors()) {
+    if (tensor->id.role != Role::weight || !tensor->missing().empty()) continue;
+    const std::string name = join_name(tensor->id.module, tensor->id.path);
+    const auto assembly = assemble(tensor->shards, {});
+    if (!assembly || assembly->replica_count() > 1) {
+      throw Error(fmt::format("cannot put the reference's {} together", name),
+                  {"its ranks hold different values, and nothing declares how they are sharded"},
+                  "take the weights from a reference on one rank");
+    }
+    const auto size = static_cast<std::int64_t>(size_of(tensor->dtype()));
+    std::vector<std::byte> whole(static_cast<std::size_t>(element_count(assembly->shape) * size));
+    for (const Tile& tile : assembly->tiles) {
+      const Values values = tile.replicas.front().terms.front().shard.values();
+      for_each_stretch(tile.region, assembly->shape, [&](auto to, auto from, auto count) {
+        std::copy_n(values.at(from).data, count * size, whole.begin() + (to * size));
+      });
+    }
+    writer.add_weight(name, tensor->dtype(), assembly->shape, whole.data(),
+                      rules.layout(tensor->id));
+  }
+  // A later pipeline stage may know a tied weight only by its second name.
+  auto renames = rules.renames();
+  for (const auto& [alias, name] : graph.info().aliases) renames.push_back({alias, name});
+  writer.commit(renames);
+}
+
+}  // namespace ttrace

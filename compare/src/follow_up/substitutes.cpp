@@ -1,0 +1,114 @@
+#include <algorithm>
+#include <memory>
+
+#include "judged_runs.h"
+#include "ttrace/compare.h"
+#include "ttrace/trace.h"
+
+namespace ttrace {
+namespace {
+
+/// Rows that are paired by their content come in another order once the routing has changed.
+bool is_wanted(const TensorResult& result, Substitution what) {
+  const TensorId& id = result.id();
+  if (!result.comparison || result.pair.rows != nullptr) return false;
+  if (id.module.ends_with(kChoiceMark) && id.role == Role::output) return true;
+  return what == Substitution::activations && result.can_be_substituted();
+}
+
+/// The reference's values in the shape of one of the candidate's shards. What the reference lacks,
+/// such as padding, stays as it was.
+std::vector<double> reshard(const Alignment& alignment, std::size_t part, const Tile& tile,
+                            double scale) {
+  const Term& term = tile.replicas.front().terms.front();
+  std::vector<double> values(static_cast<std::size_t>(tile.flat.size()));
+  widen(term.shard.values(), values);
+  for (const auto& link : alignment.links) {
+    if (link.candidate != part) continue;
+    for (const Tile& source : alignment.reference[link.reference].tiles) {
+      alignment.visit(link, source, tile, [&](const ElementRun& run) {
+        const auto target = std::span(values).subspan(run.candidate, run.size);
+        source.replicas.front().read(run.reference, 1 / (scale * term.weight), target);
+      });
+    }
+  }
+  return values;
+}
+
+class SubstituteWriter {
+ public:
+  SubstituteWriter(const RunGraph& candidate, const std::filesystem::path& folder)
+      : candidate_(candidate) {
+    for (const TraceFile& file : candidate.files()) {
+      writers_.push_back(
+          std::make_unique<FileWriter>(step_path(folder, file.header().step, file.header().rank)));
+    }
+  }
+
+  void add(const TensorResult& result, const Alignment& alignment) {
+    for (std::size_t part = 0; part < alignment.candidate.size(); ++part) {
+      for (const Tile& tile : alignment.candidate[part].tiles) {
+        // The reference does not say how a sum is to be shared out.
+        if (tile.replicas.front().terms.size() > 1) continue;
+        const auto values = reshard(alignment, part, tile, result.pair.options.scale);
+        for (const ShardSum& replica : tile.replicas) {
+          for (const Shard& holder : replica.holders) add(*result.pair.candidate, holder, values);
+        }
+      }
+    }
+  }
+
+  void commit() {
+    for (std::size_t rank = 0; rank < writers_.size(); ++rank) {
+      const TraceFile& file = candidate_.files()[rank];
+      writers_[rank]->commit(file.header(), file.calls());
+    }
+  }
+
+ private:
+  /// A recomputation gets what its first pass got.
+  void add(const Tensor& tensor, const Shard& shard, std::span<const double> values) {
+    const auto bytes = narrow(values, shard.record->dtype);
+    FileWriter& writer = *writers_.at(static_cast<std::size_t>(shard.rank));
+    writer.add(shard.record->record(), bytes.data());
+    for (const Shard& again : tensor.recomputed) {
+      const bool same = again.rank == shard.rank && again.microbatch == shard.microbatch &&
+                        again.record->shape == shard.record->shape &&
+                        again.record->dtype == shard.record->dtype;
+      if (same) writer.add(again.record->record(), bytes.data());
+    }
+  }
+
+  const RunGraph& candidate_;
+  std::vector<std::unique_ptr<FileWriter>> writers_;
+};
+
+}  // namespace
+
+void plan_substitutes(const std::filesystem::path& reference, const std::filesystem::path& earlier,
+                      const Rules& rules, Substitution what, const std::filesystem::path& folder) {
+  const Trace ours(reference);
+  const Trace theirs(earlier);
+  const NoiseModel model;
+  const JudgeOptions options{
+      .isolated = theirs.run() && theirs.run()->substitution == Substitution::activations,
+      .all_layouts = true};
+  std::filesystem::create_directories(folder);
+  Executor executor(0);
+  std::unique_ptr<JudgedRuns> judged;
+  for (const int step : theirs.steps()) {
+    if (std::ranges::count(ours.steps(), step) == 0) continue;
+    judged = std::make_unique<JudgedRuns>(pair_files(ours.open(step), theirs.open(step), rules),
+                                          model, judged.get(), options, executor);
+    const Aligner aligner(judged->runs, judged->results.layouts, executor);
+    SubstituteWriter writer(judged->runs.candidate, folder);
+    for (const TensorResult& result : judged->results.all) {
+      if (!is_wanted(result, what)) continue;
+      if (const auto alignment = aligner.align(result.pair, result.layout()))
+        writer.add(result, *alignment);
+    }
+    writer.commit();
+  }
+}
+
+}  // namespace ttrace

@@ -1,0 +1,151 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ttrace/error.h"
+#include "ttrace/error_model.h"
+#include "ttrace/evidence.h"
+
+namespace ttrace {
+
+/// The values are the exit statuses.
+enum class Verdict : std::uint8_t { match = 0, diverged = 1, incomparable = 2 };
+
+enum class Phase : std::uint8_t { setup, forward, backward, gradients, optimizer };
+
+enum class Cause : std::uint8_t {
+  missing_reduction,
+  extra_reduction,
+  scale,
+  replicas_disagree,
+  permuted,
+  localized,
+  stale,
+  zeros,
+  never_ran,
+  recompute_differs,
+  low_precision,
+  non_finite,
+  unmasked_padding,
+  shared_mask,
+  unexplained,
+};
+
+/// The members of `Statistics` that a tolerance bounds.
+enum class Statistic : std::uint8_t { error, gain, row };
+
+[[nodiscard]] std::string_view to_string(Statistic statistic);
+[[nodiscard]] std::string_view to_string(Verdict verdict);
+[[nodiscard]] std::string_view to_string(Phase phase);
+[[nodiscard]] std::string_view to_string(Cause cause);
+[[nodiscard]] std::optional<Phase> parse_phase(std::string_view name);
+[[nodiscard]] std::optional<Cause> parse_cause(std::string_view name);
+[[nodiscard]] std::vector<std::string> phase_names();
+[[nodiscard]] std::vector<std::string> cause_names();
+
+/// The first op of a blamed module whose inputs the reference has, and whose result it has not.
+struct Operation {
+  std::string name;
+  std::string line;                      ///< "file:line" of the innermost code outside torch.
+  std::vector<std::string> collectives;  ///< All that the module's own code made in that pass.
+};
+
+/// Where in a tensor the error lies. The tensor is laid flat, and a cell covers a block of it.
+struct HeatMap {
+  struct Cell {
+    /// The RMS difference here over the RMS of the whole reference, for the worst replica.
+    /// Infinite where one run alone is not finite, and NaN where nothing was compared.
+    double error = 0;
+    int shard = -1;  ///< An index into `shards`; -1 if none or several lie here.
+  };
+
+  std::string shape;  ///< Of the tensor in one microbatch of the reference.
+  std::string rows;   ///< What runs along each side, such as "dim 1, then dim 0".
+  std::string columns;
+  /// Cell i covers [edges[i], edges[i + 1]). Shards end at edges, unless they are too many.
+  std::vector<std::int64_t> row_edges;
+  std::vector<std::int64_t> column_edges;
+  std::vector<Cell> cells;          ///< Row by row.
+  std::vector<std::string> shards;  ///< Who holds each, as in "ranks 0 and 2".
+};
+
+/// A statistic that is past its tolerance.
+struct Excess {
+  Statistic statistic = Statistic::error;
+  double value = 0;
+  double threshold = 0;
+};
+
+/// One root cause.
+struct Finding {
+  std::string module;
+  Phase phase = Phase::setup;
+  int step = 0;
+  std::vector<int> ranks;
+  Cause cause = Cause::unexplained;
+  std::string subject;  ///< What the headline names: the module, or one of its parameters.
+  std::optional<TensorId> tensor;  ///< The first tensor that shows it.
+  int tensors = 1;                 ///< How many show the same, not counting those downstream.
+  std::optional<Excess> excess;  ///< Unset if nothing was measured, as for a module that never ran.
+  std::optional<double> factor;
+  std::vector<Evidence> evidence;  ///< The first one decides the explanation.
+  std::string waiver;              ///< The user's reason, if the finding is waived.
+  std::optional<Operation> operation;
+  std::optional<HeatMap> heat_map;  ///< Of `tensor`, if it was measured against the reference.
+};
+
+/// A tensor of the reference that was not compared.
+struct Skip {
+  TensorId id;
+  Evidence reason;
+  bool excused = false;  ///< Whether the verdict can be a match all the same.
+};
+
+/// A tensor of the reference that was compared.
+struct ComparedTensor {
+  TensorId id;
+  Phase phase = Phase::setup;
+  bool matches = false;
+  Statistics statistics;
+  Tolerance tolerance;
+  std::string layout;  ///< The candidate's, each part with its source.
+};
+
+/// How small a fault a match rules out.
+struct Sensitivity {
+  double error = 0;  ///< The largest among the activations and gradients that are not noisy.
+  double scale = 0;
+  double typical_error = 0;  ///< The median among the same.
+  double typical_scale = 0;
+  std::vector<TensorId> noisy;  ///< Round-off could hide a doubling of these.
+};
+
+/// What another recording could do about a report.
+enum class Remedy : std::uint8_t {
+  none,
+  load_weights,
+  turn_off_dropout,
+  replay_routing,
+  isolate_again,  ///< An isolated run let an error through, whose layout is known by now.
+};
+
+/// The whole outcome of a comparison, as a value that `report/` renders.
+struct Report {
+  Verdict verdict = Verdict::incomparable;
+  std::vector<Finding> findings;  ///< Earliest first.
+  std::vector<Finding> waived;
+  /// Why the verdict is `incomparable`: an `Error`, or what the comparison saw.
+  std::optional<std::variant<Problem, Evidence>> problem;
+  Remedy remedy = Remedy::none;
+  std::vector<ComparedTensor> compared;
+  std::vector<Skip> skipped;
+  Sensitivity sensitivity;
+  int calibration_runs = 0;  ///< 0 if the thresholds are a priori.
+  bool isolated = false;
+  int audited_masks = 0;
+  std::vector<Evidence> notes;  ///< A report shows equal ones once.
+};
+
+}  // namespace ttrace

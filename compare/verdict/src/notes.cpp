@@ -1,0 +1,92 @@
+#include <algorithm>
+#include <unordered_set>
+
+#include "measure/scan.h"
+#include "verdict/verdict.h"
+
+namespace ttrace {
+namespace {
+
+/// What the reference lacks has nothing to be compared with.
+std::vector<const Tensor*> only_in_candidate(const CheckInput& in) {
+  const std::unordered_set paired(in.runs.partners.begin(), in.runs.partners.end());
+  auto extras = in.candidate.tensors();
+  std::erase_if(extras, [&](const Tensor* tensor) {
+    return paired.contains(tensor) || is_mark(tensor->id.module) ||
+           in.runs.rules.ignores(tensor->id);
+  });
+  return extras;
+}
+
+/// Whether ranks update whole parameters for one another, and the step does not hand them over.
+bool leaves_replicas_behind(const RunGraph& run) {
+  bool behind = false;
+  for (const Tensor* update : run.tensors()) {
+    if (update->id.role != Role::update) continue;
+    if (std::ranges::any_of(update->shards, [](const Shard& shard) { return shard.record->flat; }))
+      return false;
+    const Tensor* weight = run.find(update->id, Role::weight);
+    behind = behind || (weight != nullptr && !weight->ranks_without(*update).empty());
+  }
+  return behind;
+}
+
+std::optional<Evidence> coarser_candidate(const RunGraph& reference, const RunGraph& candidate) {
+  const DType ours = reference.coarsest_dtype(true);
+  const DType theirs = candidate.coarsest_dtype(true);
+  if (candidate.uses_fp8() && !reference.uses_fp8()) return Evidence{"candidate-uses-fp8"};
+  if (epsilon(theirs) > epsilon(ours))
+    return Evidence{"coarser-candidate", {{"candidate", theirs}, {"reference", ours}}};
+  if (candidate.info().reduces_in_16_bits && !reference.info().reduces_in_16_bits)
+    return Evidence{"reduces-in-16-bits"};
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::vector<Evidence> notes_on_coverage(const CheckInput& in) {
+  std::vector<Evidence> notes;
+  const auto has = [&](Role role) {
+    return std::ranges::any_of(in.results.all, [&](const TensorResult& result) {
+      return result.id().role == role &&
+             (result.comparison || !is_zero(in.executor, result.tensor().shards));
+    });
+  };
+  if (!has(Role::gradient)) {
+    notes.push_back(Evidence{"forward-only", {{"step", in.reference.step()}}});
+  } else if (!has(Role::update)) {
+    notes.push_back(Evidence{"no-optimizer-step", {{"step", in.reference.step()}}});
+  }
+  if (const auto extras = only_in_candidate(in); !extras.empty()) {
+    notes.push_back(Evidence{"only-in-candidate",
+                             {{"first", extras.front()->id}, {"more", extras.size() - 1}}});
+  }
+  if (const auto& padded = in.results.layouts.padded_parameters; !padded.empty())
+    notes.push_back(Evidence{"padded", {{"first", *padded.begin()}, {"more", padded.size() - 1}}});
+  if (leaves_replicas_behind(in.candidate)) notes.push_back(Evidence{"sharded-optimizer"});
+  return notes;
+}
+
+std::vector<Evidence> notes_on_settings(const CheckInput& in) {
+  std::vector<Evidence> notes;
+  const Tolerances& tolerances = in.results.tolerances;
+  if (const auto& calibration = tolerances.model().plain; calibration && !tolerances.calibrated()) {
+    notes.push_back(
+        calibration->dtype() == tolerances.dtype()
+            ? Evidence{"other-calibration"}
+            : Evidence{"calibrated-for-other-dtype",
+                       {{"calibrated", calibration->dtype()}, {"used", tolerances.dtype()}}});
+  }
+  if (!in.is_first_step) return notes;
+  const RunInfo& info = in.candidate.info();
+  if (info.outside_parameters > 0)
+    notes.push_back(Evidence{"outside-parameters", {{"count", info.outside_parameters}}});
+  for (const auto& [key, matched] : info.patterns) {
+    if (!matched)
+      notes.push_back(Evidence{"unused-pattern", {{"option", key.first}, {"pattern", key.second}}});
+  }
+  if (auto coarser = coarser_candidate(in.reference, in.candidate)) notes.push_back(*coarser);
+  return notes;
+}
+
+}  // namespace ttrace

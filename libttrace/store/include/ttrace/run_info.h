@@ -1,0 +1,86 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ttrace/trace_file.h"
+
+namespace ttrace {
+
+/// The kinds of names that a framework's adapter gives a role.
+enum class NameOf : std::uint8_t { axis, module, type, weight, buffer, state, input };
+
+/// What a name stands for. docs/format.md says which kind of name can have which role.
+enum class NameRole : std::uint8_t {
+  none,
+  data,
+  tensor,
+  context,
+  expert,
+  pipeline,
+  dropout,
+  weight,
+  bias,
+  scale,
+  first_moment,
+  second_moment,
+  labels,
+  attention_mask,
+  positions,
+};
+
+[[nodiscard]] std::string_view to_string(NameRole role);
+
+/// The `facts` tables of a step's files, typed. Where ranks differ, the first one counts.
+class RunInfo {
+ public:
+  explicit RunInfo(std::span<const TraceFile> files);
+
+  [[nodiscard]] NameRole role_of(NameOf kind, const std::string& name) const;
+  /// Whether the module is an expert, or lies inside one.
+  [[nodiscard]] bool is_expert(std::string module) const;
+  /// The keys under which the optimizers keep a moment.
+  [[nodiscard]] std::vector<std::string> state_keys(NameRole moment) const;
+
+  std::string command;
+  std::map<std::string, std::string> versions;
+  std::string batch_axis;  ///< Its ranks get different samples. Empty if none is declared.
+  std::map<std::string, std::string> aliases;  ///< For a tied weight: the name it is stored under.
+  /// Each capture pattern by its option, `include` or `exclude`, and whether it matched anything.
+  std::map<std::pair<std::string, std::string>, bool> patterns;
+  int outside_parameters = 0;  ///< Tensors that are trained, and are no parameters of the model.
+
+  std::optional<double> loss_scale;      ///< What the parameters' gradients still carry.
+  std::optional<double> backward_scale;  ///< What the loss was multiplied by.
+  bool defers_loss_reduction = false;    ///< It divides by the token count after the backward pass.
+  bool reduces_in_16_bits = false;
+  std::set<DType> matmul_dtypes;  ///< Under autocast or TF32.
+  std::optional<DType> backward_dtype;
+  std::set<DType> casts;  ///< What some module casts a tensor down to.
+  std::set<DType> backward_casts;
+
+  std::set<std::string> kinks;  ///< Modules with an op whose gradient jumps, such as a ReLU.
+  bool has_dropout = false;
+  bool has_topk = false;
+  std::map<std::string, double> fused_dropout_rates;  ///< By module.
+  std::string padding_flag;  ///< The framework's own flags, for advice in a report.
+  std::string dropout_flags;
+
+ private:
+  void read_fact(const std::string& key, const std::string& value);
+
+  bool has_roles_ = false;
+  std::map<NameOf, std::map<std::string, NameRole>> roles_;
+};
+
+/// The pipeline stage that the framework declares for one of a rank's chunks.
+[[nodiscard]] std::optional<long> declared_stage(const Header& header, int chunk);
+
+/// A rank's capture level and patterns, as text to compare and to show.
+[[nodiscard]] std::string capture_selection(const Header& header);
+
+}  // namespace ttrace
