@@ -30,7 +30,7 @@ struct Case {
   double scale = 1;
   bool causal = false;  ///< Masks the end of each row.
   std::size_t addends = 1;
-  std::size_t guides = 0;
+  std::size_t moments = 0;
   bool rounds = false;
 };
 
@@ -132,12 +132,12 @@ void run(const Case& c, Tensors& tensors) {
     candidate.push_back(
         {tensors.add(c, c.candidate, c.noise), c.scale / static_cast<double>(c.addends)});
   }
-  std::vector<GuidePair> guides;
-  for (std::size_t k = 0; k < c.guides; ++k) {
-    guides.push_back(
+  std::vector<MomentPair> moments;
+  for (std::size_t k = 0; k < c.moments; ++k) {
+    moments.push_back(
         {tensors.add(c, c.reference, 0), tensors.add(c, c.candidate, c.noise), 1, c.noise});
   }
-  Operands operands{reference, candidate, guides};
+  Operands operands{reference, candidate, moments};
   if (c.rounds) operands.round_reference = c.candidate;
   // As many rows as `compare` keeps for a vector, used over and over if the tensor has more.
   std::vector<Sums> rows(1 << 16);
@@ -188,7 +188,7 @@ std::vector<Case> cases() {
     add({.name = "masked", .causal = true});
     add({.name = "scaled", .scale = 1.0 / 3});
     add({.name = "a sum of 4", .addends = 4});
-    add({.name = "2 pairs of guides", .guides = 2});
+    add({.name = "2 pairs of moments", .moments = 2});
     if (dtype != f32) add({.name = "against rounded float32", .rounds = true});
   }
   return all;
@@ -213,7 +213,7 @@ void run_scans(Tensors& tensors, const std::string& wanted) {
     // Values that all fit, so that the scan does not end early.
     const auto memory = tensors.used().front();
     for (std::size_t at = 0; at < memory.size(); at += 4) memory[at] = memory[at + 1] = {};
-    scan("fits_format", [&] { (void)fits_format(values, tensors.count(), DType::bf16); });
+    scan("is_representable", [&] { (void)is_representable(values, tensors.count(), DType::bf16); });
   }
 }
 

@@ -58,8 +58,7 @@ void StagedCheck::run_stages() {
   if (report_.remedy == Remedy::replay_routing) replay_routing();
   if (report_.verdict == Verdict::match && with_dropout) {
     audit_dropout(report_, plain_reference, *with_dropout, request_.options);
-    if (report_.audited_masks == 0)
-      notes_.push_back(Evidence{"no-mask-audited"});
+    if (report_.audited_masks == 0) notes_.push_back(Evidence{"no-mask-audited"});
   } else {
     should_narrow_ = request_.narrow && !blamed_modules(report_).empty();
   }
@@ -124,7 +123,7 @@ void StagedCheck::replay_routing() {
   const fs::path earlier = candidate_.folder;
   start_follow_up("routed", "routing differs at ties");
   report_ = recorder_.record_with_substitutes(candidate_, reference_->folder, earlier,
-                                              Substitution::choices, request_.options);
+                                              Substitution::routing, request_.options);
 }
 
 /// The verdict is known already, so a run that fails here only adds a note.

@@ -95,7 +95,7 @@ int run_record(const Arguments& arguments) {
     recording.run.ops.insert(module == "<model>" ? "" : module);
   RecordOptions options = arguments.record;
   options.reference = arguments.isolate.empty() ? arguments.routing : arguments.isolate;
-  if (!arguments.routing.empty()) options.substitution = Substitution::choices;
+  if (!arguments.routing.empty()) options.substitution = Substitution::routing;
   if (!arguments.isolate.empty()) options.substitution = Substitution::activations;
   ProcessLauncher launcher;
   launcher.build_capture();

@@ -53,7 +53,7 @@ std::string why_not_stored(const at::Tensor& tensor) {
   if (!dtype_of(c10::toRealValueType(tensor.scalar_type()))) {
     return std::string("its dtype, ") + c10::toString(tensor.scalar_type()) + ", is not supported";
   }
-  if (tensor.dim() + (tensor.is_complex() ? 1 : 0) > kMostDims) return "it has over 32 dims";
+  if (tensor.dim() + (tensor.is_complex() ? 1 : 0) > kMaxDims) return "it has over 32 dims";
   const double bytes = static_cast<double>(tensor.numel()) * static_cast<double>(tensor.itemsize());
   if (tensor.layout() != at::kStrided) {
     if (bytes > kMaxSparseBytes) return "it is sparse, and would take over 1 GiB if dense";

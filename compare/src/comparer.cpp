@@ -8,7 +8,7 @@
 #include "diagnose/diagnose.h"
 #include "measure/scan.h"
 #include "trace_input.h"
-#include "ttrace/shortfall.h"
+#include "ttrace/missing_steps.h"
 #include "verdict/exemptions.h"
 #include "verdict/verdict.h"
 
@@ -38,7 +38,7 @@ bool is_listed(const std::vector<Finding>& waived, const Finding& finding) {
 Comparer::Comparer(const std::filesystem::path& reference, const CompareOptions& options)
     : reference_(reference),
       options_(options),
-      requested_(asked_steps(reference_)),
+      requested_(requested_steps(reference_)),
       steps_(chosen_steps(reference_, requested_, options.steps)) {}
 
 void Comparer::begin(const Trace* stored, Communicator& communicator) {
@@ -55,7 +55,7 @@ void Comparer::begin(const Trace* stored, Communicator& communicator) {
               "steps, calibration and false-alarm rate");
   for (const Trace* trace : {&std::as_const(reference_), stored}) {
     if (trace == nullptr) continue;
-    auto marked = marked_incomplete(trace->folder());
+    auto marked = incomplete_marker_problem(trace->folder());
     expect_same(communicator, marked ? "marked" : "", "files in " + trace->folder().string());
     if (!incomplete_) incomplete_ = std::move(marked);
   }

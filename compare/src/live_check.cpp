@@ -45,7 +45,9 @@ bool LiveCheck::undecided() const { return state_->matches && state_->next < ste
 
 Report LiveCheck::steps_remain() const {
   const int next = state_->next;
-  return {.problem = Evidence{"steps-remain", {{"next", next}, {"last", steps().end - 1}, {"begun", next > steps().begin}}}};
+  return {.problem = Evidence{
+              "steps-remain",
+              {{"next", next}, {"last", steps().end - 1}, {"begun", next > steps().begin}}}};
 }
 
 Report LiveCheck::add(HeldStep step, Communicator& communicator) {
@@ -69,7 +71,9 @@ Report LiveCheck::add(HeldStep step, Communicator& communicator) {
 std::optional<Report> LiveCheck::if_it_goes_on() const {
   if (!state_->matches || !state_->comparer.is_cut_short()) return std::nullopt;
   const int next = state_->next;
-  return Report{.problem = Evidence{"job-goes-on", {{"last", next - 1}, {"folder", state_->reference.string()}, {"next", next}}}};
+  return Report{.problem = Evidence{
+                    "job-goes-on",
+                    {{"last", next - 1}, {"folder", state_->reference.string()}, {"next", next}}}};
 }
 
 }  // namespace ttrace

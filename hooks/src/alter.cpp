@@ -75,7 +75,7 @@ at::Tensor Alterations::jittered(const Call& call, const TensorId& id, const at:
     if (arithmetic == Arithmetic::positions) return 0.0;
     // Ranks with different FP8 scales round differently, so the jitter is as large as that error.
     if (arithmetic == Arithmetic::quantized) return std::sqrt(3.0) * fp8_product_error(backward);
-    return epsilon(jitter_->format);
+    return epsilon(jitter_->dtype);
   };
   const auto noisy = [unwrap = unwrap_](const at::Tensor& tensor, double width,
                                         std::uint64_t seed) {
@@ -95,7 +95,7 @@ at::Tensor Alterations::jittered(const Call& call, const TensorId& id, const at:
 
 at::Tensor Alterations::substitute(const Call& call, const TensorId& id,
                                    const at::Tensor& like) const {
-  const Entry* record = substitutes_ ? substitutes_->find(call, id) : nullptr;
+  const RecordView* record = substitutes_ ? substitutes_->find(call, id) : nullptr;
   if (record == nullptr || !like.defined() || !is_plain(like) || like.numel() == 0 ||
       like.sizes() != record->shape) {
     return {};
@@ -107,7 +107,7 @@ at::Tensor Alterations::substitute(const Call& call, const TensorId& id,
   auto* bytes = const_cast<std::byte*>(substitutes_->values(*record).data);
   at::Tensor values = at::from_blob(bytes, like.sizes(), scalar_type_of(record->dtype))
                           .to(like.options(), /*non_blocking=*/false, /*copy=*/true);
-  if (jitter_) add_noise(values, epsilon(jitter_->format), seed_of(*jitter_, call, id) + 1);
+  if (jitter_) add_noise(values, epsilon(jitter_->dtype), seed_of(*jitter_, call, id) + 1);
   return values;
 }
 

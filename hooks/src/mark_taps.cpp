@@ -96,7 +96,8 @@ OpObserver::After MarkTaps::before(const OpObserver::Op& op) {
   return [this, parent](std::span<const c10::IValue> results) {
     // Ignore scalar draws (LayerDrop): a skipped layer already shows in the call log.
     const auto drawn = tensors_in(results);
-    if (!drawn.empty() && drawn.front().numel() > 1) state_.log.add_leaf(*parent, kRandomMark, "");
+    if (!drawn.empty() && drawn.front().numel() > 1)
+      state_.log.add_leaf(*parent, kRandomModule, "");
   };
 }
 
@@ -142,7 +143,7 @@ OpObserver::After MarkTaps::record_choice(const OpObserver::Op& op, const CallLo
                                   .scatter_(-1, last, order.expand_as(last))
                                   .movedim(-1, dim);
 
-    const auto mark = state_.log.add_leaf(parent, kChoiceMark, "");
+    const auto mark = state_.log.add_leaf(parent, kTopkModule, "");
     add_fact("choice", parent.call.module);
     const Record record = state_.record_of(mark, Role::output, "");
     at::Tensor replayed = state_.alterations.substitute(mark.call, record.id, chosen);
@@ -164,7 +165,7 @@ OpObserver::After MarkTaps::record_choice(const OpObserver::Op& op, const CallLo
 
 /// The mask is 1 where an element was kept, -1 where it was dropped, and 0 where it was 0 before.
 OpObserver::After MarkTaps::record_dropout(const at::Tensor& input, const CallLog::Entry& parent) {
-  const auto mark = state_.log.add_leaf(parent, kDropoutMark, source_line_());
+  const auto mark = state_.log.add_leaf(parent, kDropoutModule, source_line_());
   if (state_.collector == nullptr) return {};
   const LocalTensor local = to_local(input, state_.unwrap);
   state_.collector->add(state_.record_of(mark, Role::input, ""), local);

@@ -58,7 +58,7 @@ void OpTaps::note_call(const std::string& child) {
   if (torch::autograd::get_current_graph_task_id() != -1) return;  // A recomputation.
   const auto parent = state_.log.current();
   if (parent && modules_.contains(parent->call.module))
-    state_.log.add_leaf(*parent, kOpMark, "call " + child + "\n" + source_line_());
+    state_.log.add_leaf(*parent, kOpModule, "call " + child + "\n" + source_line_());
 }
 
 /// A tensor's path is "position@storage", so that an in-place change can be followed.
@@ -67,8 +67,8 @@ OpObserver::After OpTaps::record(const OpObserver::Op& op, const Origin& origin,
   const std::string what = collective ? describe_collective(op) : std::string(op.name);
   CallLog::Entry parent = origin.call;
   parent.call.recomputed = false;
-  const auto entry =
-      state_.log.add_leaf(parent, backward ? kBackwardOpMark : kOpMark, what + "\n" + origin.line);
+  const auto entry = state_.log.add_leaf(parent, backward ? kBackwardOpModule : kOpModule,
+                                         what + "\n" + origin.line);
   const auto add = [this, entry](std::span<const c10::IValue> values, Role role, bool with_values) {
     int position = 0;
     for (const at::Tensor& tensor : tensors_in(values)) {

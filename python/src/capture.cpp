@@ -11,7 +11,7 @@
 #include "ttrace/alter.h"
 #include "ttrace/group_communicator.h"
 #include "ttrace/memory_sink.h"
-#include "ttrace/shortfall.h"
+#include "ttrace/missing_steps.h"
 #include "ttrace/trace.h"
 #include "ttrace/tracer.h"
 
@@ -54,7 +54,7 @@ void bind_run(py::module_& m) {
   m.def("step_path", &step_path);
   m.def("covers", &covers);
   m.def("describe_ranks", &describe_ranks);
-  m.def("new_incomplete_mark", &new_incomplete_mark);
+  m.def("new_incomplete_marker", &new_incomplete_marker);
   m.def("wait_for_ranks", &wait_for_ranks, NoGil());
 
   py::class_<Plan>(m, "Plan")

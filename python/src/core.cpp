@@ -5,7 +5,6 @@
 
 #include <mutex>
 
-
 #include "translate.h"
 #include "ttrace/agree.h"
 #include "ttrace/compare.h"
@@ -83,7 +82,7 @@ void bind_live(py::module_& m) {
       .def("if_it_goes_on",
            [](const LiveCheck& run) {
              const auto report = run.if_it_goes_on();
- return report ? std::optional(rendered(*report)) : std::nullopt;
+             return report ? std::optional(rendered(*report)) : std::nullopt;
            })
       .def("add", [](LiveCheck& run, const py::object& step, const py::object& communicator) {
         Communicator& ranks = communicator.is_none()
@@ -92,10 +91,10 @@ void bind_live(py::module_& m) {
         auto& held = from_capsule<HeldStep>(step, "ttrace.HeldStep");
         return render([&] { return run.add(std::move(held), ranks); });
       });
-  m.def("incomparable",
-        [](std::string summary, std::vector<std::string> evidence, std::string help) {
-          return rendered({.problem = Problem{std::move(summary), std::move(evidence), std::move(help)}});
-        });
+  m.def("incomparable", [](std::string summary, std::vector<std::string> evidence,
+                           std::string help) {
+    return rendered({.problem = Problem{std::move(summary), std::move(evidence), std::move(help)}});
+  });
 }
 
 /// Runs jobs through a Python function of the command, the trace's folder and the log. That
@@ -197,10 +196,10 @@ void bind_reader(py::module_& m) {
                       std::optional<int> microbatch, std::optional<int> replica, bool widen) {
         const TraceReader::Query query{std::move(name), step, microbatch, replica, widen};
         try {
- return shared.call(&TraceReader::read, query);
-} catch (const NotAligned& error) {
- throw Error(error.problem().summary, {to_text(error.reason)}, error.problem().help);
-}
+          return shared.call(&TraceReader::read, query);
+        } catch (const NotAligned& error) {
+          throw Error(error.problem().summary, {to_text(error.reason)}, error.problem().help);
+        }
       });
 }
 

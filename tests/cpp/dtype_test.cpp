@@ -10,6 +10,7 @@
 #include "instruction_sets.h"
 #include "number_oracle.h"
 #include "random.h"
+#include "ttrace/difference.h"
 
 namespace ttrace::test {
 namespace {
@@ -95,7 +96,7 @@ TEST(DTypes, ConstantsAreThoseOfItsBitPatterns) {
   for (const DType dtype : kSmallFloats) {
     SCOPED_TRACE(to_string(dtype));
     const auto& table = magnitudes(dtype);
-    EXPECT_EQ(smallest_step(dtype), table[1]);
+    EXPECT_EQ(smallest_subnormal(dtype), table[1]);
     EXPECT_EQ(largest(dtype), table.back());
     EXPECT_EQ(epsilon(dtype), *std::ranges::upper_bound(table, 1.0) - 1);
   }

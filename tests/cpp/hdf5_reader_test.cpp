@@ -143,7 +143,7 @@ bool read_alike(const TraceFile& a, const TraceFile& b) {
   };
   if (key(a) != key(b)) return false;
   for (std::size_t row = 0; row < a.records().size(); ++row) {
-    const Entry& record = a.records()[row];
+    const RecordView& record = a.records()[row];
     if (record.bytes() == 0) continue;
     const Sums sums = difference(a.values(record), b.values(b.records()[row]), record.range.size());
     if (sums.dd != 0 || sums.non_finite != 0) return false;
@@ -156,7 +156,7 @@ TEST(Hdf5Reader, FindsTheValuesThatH5repackMovedAndLeftUnaligned) {
   const TraceFile repacked(kHdf5Samples / "repacked.h5");
   repacked.verify();
   EXPECT_TRUE(read_alike(repacked, TraceFile(kHdf5Samples / "format1.h5")));
-  EXPECT_TRUE(std::ranges::any_of(repacked.records(), [](const Entry& record) {
+  EXPECT_TRUE(std::ranges::any_of(repacked.records(), [](const RecordView& record) {
     return record.offset % size_of(record.dtype) != 0;
   }));
 }

@@ -31,9 +31,11 @@ std::vector<double> put_together(const std::vector<Held>& ranks, const Tiling& t
   std::vector<double> whole(static_cast<std::size_t>(element_count(tiling.whole)));
   for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
     const double* numbers = ranks[rank].tensor.numbers.data();
-    for_each_stretch(tiling.regions[rank], tiling.whole, [&](auto to, auto from, auto count) {
-      for (std::int64_t i = 0; i < count; ++i) whole.at(to + i) += numbers[from + i];
-    });
+    for_each_contiguous_run(tiling.regions[rank], tiling.whole,
+                            [&](auto to, auto from, auto count) {
+                              for (std::int64_t i = 0; i < count; ++i)
+                                whole.at(to + i) += numbers[from + i];
+                            });
   }
   int shares = 1;
   for (const auto& [at, split] : ranks.front().layout) {

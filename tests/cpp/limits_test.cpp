@@ -41,23 +41,23 @@ TEST(Limits, ALayoutThatNoReaderTakesIsNotWritten) {
 TEST(Limits, WhatIsAtOneIsWrittenAndReadAndWhatIsPastItIsNotWritten) {
   using Set = std::function<void(OneTensor&, std::int64_t)>;
   const std::vector<std::pair<std::int64_t, Set>> limits = {
-      {kMostRanks, [](OneTensor& s, int n) { s.header.world_size = n; }},
-      {kMostAxes, [](OneTensor& s, int n) { s.header.axes.resize(n); }},
-      {kMostAxes, [](OneTensor& s, int n) { s.record.layout.resize(n); }},
-      {kMostDims, [](OneTensor& s, int n) { s.record.shape.resize(n, 1); }},
-      {kMostElements,
+      {kMaxRanks, [](OneTensor& s, int n) { s.header.world_size = n; }},
+      {kMaxAxes, [](OneTensor& s, int n) { s.header.axes.resize(n); }},
+      {kMaxAxes, [](OneTensor& s, int n) { s.record.layout.resize(n); }},
+      {kMaxDims, [](OneTensor& s, int n) { s.record.shape.resize(n, 1); }},
+      {kMaxElements,
        [](OneTensor& s, std::int64_t n) { s.record = {.call_row = 0, .shape = {0, n}}; }},
-      {kMostSections,
+      {kMaxSections,
        [](OneTensor& s, int n) {
          s.record.layout = {{{"tp"}, {Split::Kind::sliced, 0, std::vector(n, 1)}}};
        }},
-      {kLongestName, [](OneTensor& s, int n) { s.record.id.path.resize(n, 'a'); }},
-      {kLongestName, [](OneTensor& s, int n) { s.calls[0].type.resize(n, 'a'); }},
-      {kLongestFact, [](OneTensor& s, int n) { s.header.facts["command"].resize(n, 'a'); }},
-      {kMostRepeats, [](OneTensor& s, int n) { s.calls[0].index = n - 1; }},
-      {kMostRepeats, [](OneTensor& s, int n) { s.calls[0].microbatch = n - 1; }},
-      {kMostChunks, [](OneTensor& s, int n) { s.calls[0].chunk = n - 1; }},
-      {kDeepestCall, [](OneTensor& s, int n) {
+      {kMaxNameBytes, [](OneTensor& s, int n) { s.record.id.path.resize(n, 'a'); }},
+      {kMaxNameBytes, [](OneTensor& s, int n) { s.calls[0].type.resize(n, 'a'); }},
+      {kMaxFactBytes, [](OneTensor& s, int n) { s.header.facts["command"].resize(n, 'a'); }},
+      {kMaxRepeats, [](OneTensor& s, int n) { s.calls[0].index = n - 1; }},
+      {kMaxRepeats, [](OneTensor& s, int n) { s.calls[0].microbatch = n - 1; }},
+      {kMaxChunks, [](OneTensor& s, int n) { s.calls[0].chunk = n - 1; }},
+      {kMaxCallDepth, [](OneTensor& s, int n) {
          for (int row = 1; row < n; ++row) s.calls.push_back({.index = row, .parent = row - 1});
        }}};
   for (const auto& [limit, set] : limits) {
@@ -81,7 +81,7 @@ TEST(Limits, RulesPastOneAreRefusedWithTheirLine) {
     doubling += "- &a" + std::to_string(i) + " [" + last + ", " + last + "]\n";
   }
   for (const std::string& text :
-       {doubling, times(40, "["), times(40, "- "), times(kLargestYaml / 2 + 1, "#\n"),
+       {doubling, times(40, "["), times(40, "- "), times(kMaxYamlBytes / 2 + 1, "#\n"),
         "[&a " + times(200'000, "x") + times(100, ", *a") + "]"}) {
     const auto message = refusal([&] { return parse_rules(text, "rules.yaml"); });
     EXPECT_TRUE(mentions(message, "line "));

@@ -25,7 +25,7 @@ struct RowCase {
   std::deque<Encoded> tensors;
   std::vector<Addend> reference;
   std::vector<Addend> candidate;
-  std::vector<GuidePair> guides;
+  std::vector<MomentPair> moments;
   std::optional<DType> format;
 
   Values hold(DType dtype, const std::vector<double>& numbers) {
@@ -52,10 +52,10 @@ struct RowCase {
       const double r = round_to(format.value_or(DType::f64), sum(reference, run.reference + i));
       const double c = sum(candidate, run.candidate + i);
       bool agree = true;
-      for (const GuidePair& guide : guides) {
-        const double ours = number(guide.reference, run.reference + i);
-        const double theirs = guide.scale * number(guide.candidate, run.candidate + i);
-        agree = agree && std::abs(theirs - ours) <= guide.agreement * std::abs(ours);
+      for (const MomentPair& moment : moments) {
+        const double ours = number(moment.reference, run.reference + i);
+        const double theirs = moment.scale * number(moment.candidate, run.candidate + i);
+        agree = agree && std::abs(theirs - ours) <= moment.agreement * std::abs(ours);
       }
       if (!agree && std::isfinite(c)) continue;
       ++count;
@@ -73,7 +73,7 @@ struct RowCase {
     std::vector<Sums> want((run.column + run.size + run.row_length - 1) / run.row_length);
     std::vector<Sums> got(want.size(), {.non_finite = 100});
     const std::int64_t count = work_out(run, want);
-    RunTotal total = add_row_differences({reference, candidate, guides, format}, run, got);
+    RunTotal total = add_row_differences({reference, candidate, moments, format}, run, got);
     EXPECT_EQ(total.count, count);
     Sums all;
     for (const Sums& row : want) all += row;
@@ -121,7 +121,8 @@ TEST_P(RowDifference, AgreesWithAScalarSumOnRandomOperands) {
       c.candidate.push_back({tensor(run.candidate, 0, 100), 0.8 + random.real()});
     }
     for (int k = single ? 0 : random.between(0, 2); k > 0; --k) {
-      c.guides.push_back({tensor(run.reference, 50, 20), tensor(run.candidate, 100, 40), 0.5, 0.3});
+      c.moments.push_back(
+          {tensor(run.reference, 50, 20), tensor(run.candidate, 100, 40), 0.5, 0.3});
     }
     if (seed % 10 == 1) c.format = random.pick(kEveryFormat);
     c.check(run);
@@ -249,7 +250,8 @@ TEST_P(ValueCheck, FitsFormatHoldsWhereRoundingChangesNothing) {
         ones[at] = number;
         const Encoded encoded = encode(dtype, ones);
         const double stored = encoded.numbers[at];
-        ASSERT_EQ(fits_format(encoded.values(), 19, format), round_to(format, stored) == stored)
+        ASSERT_EQ(is_representable(encoded.values(), 19, format),
+                  round_to(format, stored) == stored)
             << stored << " in " << to_string(dtype) << " for " << to_string(format);
       }
     }

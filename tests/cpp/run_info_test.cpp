@@ -8,7 +8,7 @@ namespace {
 using Facts = std::map<std::string, std::string>;
 
 RunInfo info_of(const std::vector<Facts>& ranks) {
-  const auto pool = std::make_shared<EntryPool>();
+  const auto pool = std::make_shared<RecordPool>();
   std::vector<TraceFile> files;
   for (const Facts& facts : ranks) {
     const Header header{"run", 0,    static_cast<int>(files.size()), static_cast<int>(ranks.size()),

@@ -8,7 +8,7 @@ namespace {
 
 using Kind = Split::Kind;
 
-constexpr std::int64_t kMostElements = 1500;
+constexpr std::int64_t kMaxElements = 1500;
 
 std::size_t dim_cut_by(const Split& split, std::size_t dims) {
   return static_cast<std::size_t>(split.dim + static_cast<int>(dims)) % dims;
@@ -103,7 +103,7 @@ std::optional<Sharding> try_sharding(Random& random, const Repertoire& repertoir
     extent -= random.between(0, size - 1);  // Uneven, down to shards that are empty.
   }
   const auto count = element_count(sharding.whole);
-  if (ranks > repertoire.most_ranks || count > kMostElements || count < 6) return std::nullopt;
+  if (ranks > repertoire.most_ranks || count > kMaxElements || count < 6) return std::nullopt;
   return sharding;
 }
 

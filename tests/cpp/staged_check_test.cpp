@@ -6,6 +6,7 @@
 #include "checks.h"
 #include "scratch_folder.h"
 #include "small_traces.h"
+#include "ttrace/difference.h"
 #include "ttrace/gate.h"
 #include "ttrace/plan.h"
 #include "ttrace/record_trace.h"
@@ -73,13 +74,13 @@ class InProcessLauncher final : public Launcher {
             input.numbers[at - (at % kWidth) + k] * weight.numbers[(k * kWidth) + (at % kWidth)];
       }
       if (command == "doubled") value *= 2;
-      if (run.jitter) value *= 1 + (noise.real() * epsilon(run.jitter->format));
+      if (run.jitter) value *= 1 + (noise.real() * epsilon(run.jitter->dtype));
     }
     std::vector tensors = {of_model(Role::input, input), of_layer(Role::weight, weight),
                            of_layer(Role::input, input), of_layer(Role::output, output)};
     const auto substitutes = Substitutes::open(folder, 0, 0);
     const auto substitute = [&](Recorded& own) {
-      const Entry* entry = substitutes ? substitutes->find({}, own.record.id) : nullptr;
+      const RecordView* entry = substitutes ? substitutes->find({}, own.record.id) : nullptr;
       std::vector<double> numbers = own.numbers;
       if (entry == nullptr) return numbers;
       widen(substitutes->values(*entry), numbers);

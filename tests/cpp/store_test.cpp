@@ -73,7 +73,7 @@ struct Specimen {
     if (!std::ranges::equal(file.calls(), calls, {}, of_call, of_call)) return differs << "a call";
     if (file.records().size() != records.size()) return differs << "its number of tensors";
     for (std::size_t i = 0; i < records.size(); ++i) {
-      const Entry& record = file.records()[i];
+      const RecordView& record = file.records()[i];
       const std::byte* first = file.values(record).data;
       if (of_record(record.record()) != of_record(records[i]) ||
           std::vector(first, first + record.bytes()) != values[i]) {

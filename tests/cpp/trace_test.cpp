@@ -98,7 +98,7 @@ TEST_F(TraceFolder, KeepsWhatTheLauncherAskedFor) {
   EXPECT_EQ(run.command, "sh -c \"train\"");
   EXPECT_EQ(std::pair(run.steps.begin, run.steps.end), std::pair(3, 5));
   EXPECT_EQ(run.jitter.value().seed, UINT64_MAX);
-  EXPECT_EQ(run.jitter.value().format, DType::bf16);
+  EXPECT_EQ(run.jitter.value().dtype, DType::bf16);
   EXPECT_EQ(run.weights_from, "/ref");
 }
 

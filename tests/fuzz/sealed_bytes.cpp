@@ -119,7 +119,7 @@ std::string edited_json(std::string text, Choices& choices) {
     text.replace(before + 1, after - before - 1,
                  choices.below(8) == 0 ? choices.take(choices.below(16)) : choices.pick(kValues));
   }
-  const std::string seal = R"(,"xxh3":")" + seal_of(text) + "\"}";
+  const std::string seal = R"(,"xxh3":")" + json_checksum(text) + "\"}";
   return calibration ? prefix + text + ",\"format\":1" + seal
                      : text.substr(0, text.size() - 1) + seal;
 }

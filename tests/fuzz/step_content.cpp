@@ -62,7 +62,7 @@ StepContent::StepContent(const std::filesystem::path& path) {
   const TraceFile file(path);
   header_ = file.header();
   calls_ = file.calls();
-  for (const Entry& entry : file.records()) {
+  for (const RecordView& entry : file.records()) {
     const auto* values = reinterpret_cast<const char*>(file.values(entry).data);
     tensors_.push_back({entry.record(), {values, static_cast<std::size_t>(entry.bytes())}});
   }

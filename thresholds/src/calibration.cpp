@@ -151,11 +151,11 @@ void Calibration::save(const std::filesystem::path& folder) const {
   }
   // A changed figure would loosen a threshold unnoticed.
   const json file = {
-      {"format", kTraceFormat}, {"xxh3", seal_of(content.dump())}, {"calibration", content}};
+      {"format", kTraceFormat}, {"xxh3", json_checksum(content.dump())}, {"calibration", content}};
   const std::string text = file.dump() + "\n";
-  if (std::ssize(text) > kLargestCalibration) {
+  if (std::ssize(text) > kMaxCalibrationBytes) {
     throw Error(fmt::format("cannot write {}", (folder / file_of(mode_)).string()),
-                {fmt::format("it would pass the limit of {} MiB", kLargestCalibration >> 20)},
+                {fmt::format("it would pass the limit of {} MiB", kMaxCalibrationBytes >> 20)},
                 "calibrate fewer steps, or capture less");
   }
   write_text(folder / file_of(mode_), text);
@@ -163,13 +163,13 @@ void Calibration::save(const std::filesystem::path& folder) const {
 
 std::optional<Calibration> Calibration::load(const std::filesystem::path& folder, Mode mode) {
   const auto path = folder / file_of(mode);
-  const auto text = read_trace_json(path, kLargestCalibration);
+  const auto text = read_trace_json(path, kMaxCalibrationBytes);
   if (!text) return std::nullopt;
   try {
     const json file = json::parse(*text);
     if (file.at("format") != kTraceFormat) throw newer_file(path, count_in(file["format"], 0));
     const json& content = file.at("calibration");
-    if (file.at("xxh3") != seal_of(content.dump()))
+    if (file.at("xxh3") != json_checksum(content.dump()))
       throw std::runtime_error("it fails its checksum");
     const auto dtype = parse_dtype(content.at("jitter").get<std::string>());
     if (!dtype || content.at("mode") != name_of(mode))

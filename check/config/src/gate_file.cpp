@@ -34,7 +34,7 @@ std::string substitute(const std::string& text, const std::string& name, const s
   const std::string mark = "{" + name + "}";
   std::string result;
   std::size_t done = 0;
-  for (auto at = text.find(mark); at != std::string::npos && result.size() <= kLongestCommand;
+  for (auto at = text.find(mark); at != std::string::npos && result.size() <= kMaxCommandBytes;
        at = text.find(mark, done)) {
     result.append(text, done, at - done).append(at > 0 && text[at - 1] == '$' ? mark : value);
     done = at + mark.size();
@@ -100,8 +100,8 @@ class GateReader {
   }
 
   void check_length(const std::string& text, int line) const {
-    if (text.size() <= kLongestCommand) return;
-    file_.fail(line, fmt::format("it is longer than the limit of {} bytes", kLongestCommand),
+    if (text.size() <= kMaxCommandBytes) return;
+    file_.fail(line, fmt::format("it is longer than the limit of {} bytes", kMaxCommandBytes),
                "put the command into a script");
   }
 
@@ -156,15 +156,15 @@ class GateReader {
     }
     if (const YamlValue* matrix = find_field(fields, "matrix")) {
       const auto axes = file_.entries(*matrix, "a name, a colon and a list of values");
-      if (axes.size() > kMostMatrixKeys) {
+      if (axes.size() > kMaxMatrixKeys) {
         file_.fail(matrix->key_line, fmt::format("the matrix has {} keys", axes.size()),
-                   fmt::format("the limit is {}", kMostMatrixKeys));
+                   fmt::format("the limit is {}", kMaxMatrixKeys));
       }
       for (const YamlValue& axis : axes) variants = expand_axis(variants, axis);
     }
-    if (gate_.candidates.size() + variants.size() > kMostCandidates) {
+    if (gate_.candidates.size() + variants.size() > kMaxCandidates) {
       file_.fail(line,
-                 fmt::format("there are more candidates than the limit of {}", kMostCandidates),
+                 fmt::format("there are more candidates than the limit of {}", kMaxCandidates),
                  "spread them over several files");
     }
     for (Gate::Candidate& variant : variants) {
@@ -176,10 +176,10 @@ class GateReader {
   [[nodiscard]] std::vector<Gate::Candidate> expand_axis(
       const std::vector<Gate::Candidate>& variants, const YamlValue& axis) const {
     const auto values = YamlFile::items(axis);
-    if (values.empty() || values.size() * variants.size() > kMostCandidates) {
+    if (values.empty() || values.size() * variants.size() > kMaxCandidates) {
       file_.fail(axis.key_line,
                  fmt::format("the matrix has {} candidates", values.size() * variants.size()),
-                 fmt::format("it takes from 1 to {}", kMostCandidates));
+                 fmt::format("it takes from 1 to {}", kMaxCandidates));
     }
     // Otherwise candidates that claim to differ would run the same command.
     if (const auto& text = variants[0].command; substitute(text, axis.key, "") == text) {
@@ -201,11 +201,11 @@ class GateReader {
 
   /// A candidate's name is also its folder's.
   void check_name(const std::string& name, int line) const {
-    if (name.empty() || name.size() > kLongestCandidateName || name == "." || name == ".." ||
+    if (name.empty() || name.size() > kMaxCandidateNameBytes || name == "." || name == ".." ||
         name.find('/') != std::string::npos || printable(name) != name) {
       file_.fail(line, fmt::format("'{}' cannot name a candidate", name),
                  fmt::format("use up to {} bytes of visible text, without a slash",
-                             kLongestCandidateName));
+                             kMaxCandidateNameBytes));
     }
     if (std::ranges::count(gate_.candidates, name, &Gate::Candidate::name) > 0) {
       file_.fail(line, fmt::format("two candidates are named '{}'", name),

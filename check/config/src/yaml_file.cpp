@@ -24,7 +24,7 @@ YamlFile::YamlFile(const std::string& bytes, std::string title)
     : title_(std::move(title)), root_(located(load(bytes), 1)) {}
 
 std::string YamlFile::read(const std::filesystem::path& path) {
-  return InputFile(path, InputFile::Origin::user).read(0, kLargestYaml + 1);
+  return InputFile(path, InputFile::Origin::user).read(0, kMaxYamlBytes + 1);
 }
 
 void YamlFile::fail(int line, const std::string& what, std::string help) const {

@@ -133,17 +133,17 @@ class YamlValidator : public YAML::EventHandler {
 
   void count(Mark mark, Size size) {
     total_ = {total_.values + size.values, total_.bytes + size.bytes};
-    if (total_.values <= kMostYamlValues && total_.bytes <= kMostYamlText) return;
+    if (total_.values <= kMaxYamlValues && total_.bytes <= kMaxYamlTextBytes) return;
     fail(mark,
          fmt::format("it is past the limit of {} values or {} MiB, with aliases written out",
-                     kMostYamlValues, kMostYamlText >> 20),
+                     kMaxYamlValues, kMaxYamlTextBytes >> 20),
          "repeat less; one pattern with a * can stand for many lines");
   }
 
   void open(Mark mark, Text tag, Anchor anchor) {
     refuse_tag(mark, tag);
-    if (open_.size() > kDeepestYaml) {
-      fail(mark, fmt::format("it nests deeper than the limit of {}", kDeepestYaml),
+    if (open_.size() > kMaxYamlDepth) {
+      fail(mark, fmt::format("it nests deeper than the limit of {}", kMaxYamlDepth),
            "check its brackets and its indentation");
     }
     open_.emplace_back(anchor, total_);
@@ -167,9 +167,9 @@ class YamlValidator : public YAML::EventHandler {
 }  // namespace
 
 YAML::Node YamlFile::load(const std::string& bytes) const {
-  if (std::ssize(bytes) > kLargestYaml) {
-    fail(last_line(bytes.substr(0, kLargestYaml)),
-         fmt::format("the file goes on past the limit of {} MiB", kLargestYaml >> 20),
+  if (std::ssize(bytes) > kMaxYamlBytes) {
+    fail(last_line(bytes.substr(0, kMaxYamlBytes)),
+         fmt::format("the file goes on past the limit of {} MiB", kMaxYamlBytes >> 20),
          "check that it is the right file; one pattern with a * can stand for many lines");
   }
   const std::string text = normalized(*this, bytes);

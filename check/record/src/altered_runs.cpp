@@ -65,7 +65,7 @@ void Recorder::calibrate(const Recording& recording, std::optional<DType> candid
   jittered.rules = {};
   // Top-k choices are replayed, since a tie that jitter breaks the other way would pass for noise.
   if (isolated || traits.has_topk)
-    jittered.run.substitution = isolated ? Substitution::activations : Substitution::choices;
+    jittered.run.substitution = isolated ? Substitution::activations : Substitution::routing;
   if (!trace_files(jittered.folder).empty() && !read_run(jittered.folder).value_or(Run()).jitter) {
     throw Error(fmt::format("cannot calibrate: {} holds another trace", jittered.folder.string()),
                 {"the runs with jitter are recorded there"}, "move that trace away");

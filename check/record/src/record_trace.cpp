@@ -1,9 +1,9 @@
 #include "ttrace/record_trace.h"
-#include "ttrace/render.h"
 
 #include <fmt/format.h>
 
 #include "trace_folder.h"
+#include "ttrace/render.h"
 #include "ttrace/suggest.h"
 
 namespace ttrace {

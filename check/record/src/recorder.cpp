@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "trace_folder.h"
+#include "ttrace/missing_steps.h"
 #include "ttrace/shell.h"
-#include "ttrace/shortfall.h"
 #include "ttrace/trace.h"
 
 namespace ttrace {
@@ -104,7 +104,7 @@ void Recorder::record(const Recording& recording) {
   const JobResult result = launcher_.run(
       {recording.command, recording.folder, recording.log, std::min(recording.timeout, left)});
   if (recording.weights_from) fs::remove(recording.folder / kPlanFile);
-  if (auto problem = marked_incomplete(recording.folder); problem && !result.failure)
+  if (auto problem = incomplete_marker_problem(recording.folder); problem && !result.failure)
     throw Error(std::move(*problem));
   expect_success(recording, result,
                  left < recording.timeout ? std::optional(total_timeout_) : std::nullopt);

@@ -11,7 +11,7 @@
 
 #include "ttrace/calibration.h"
 #include "ttrace/error.h"
-#include "ttrace/shortfall.h"
+#include "ttrace/missing_steps.h"
 #include "ttrace/trace.h"
 
 namespace ttrace {
@@ -32,7 +32,7 @@ std::optional<std::string> why_foreign(const fs::path& file) {
   const std::string name = file.filename().string();
   std::error_code ignored;
   if (fs::is_directory(file, ignored)) return "it is a folder";
-  if (is_incomplete_mark(name)) {
+  if (is_incomplete_marker(name)) {
     if (std::regex_match(name, kWholeMarkName)) return std::nullopt;
     return "its name would mark the trace as incomplete";
   }

@@ -90,7 +90,7 @@ std::string Aligner::label(const TensorPair& pair, const PairLayout& layout) con
     parts.push_back(
         fmt::format("{} over {} ({})", to_string(split), size, by_rule ? "rule" : "inferred"));
   }
-  const Entry& record = *pair.candidate->shards.front().record;
+  const RecordView& record = *pair.candidate->shards.front().record;
   for (const auto& [at, split] : by_rule ? Layout() : record.layout)
     parts.push_back(fmt::format("{} over {} (declared)", to_string(split), at.axis));
   if (record.flat) parts.emplace_back("flat ranges (declared)");

@@ -102,7 +102,7 @@ std::vector<ShapeClass> shape_classes(const ShardGroups& groups, LayoutSource so
     }
     if (!rule) layouts = refinements(coarse, local, allowed);
     total += layouts.size();
-    if (total > kMostGuesses) throw TooManyLayouts();
+    if (total > kMaxInferredLayouts) throw TooManyLayouts();
     if (!layouts.empty()) found.push_back({std::move(*shapes), std::move(layouts)});
   }
   return found;
@@ -151,7 +151,7 @@ std::vector<PairLayout> Aligner::possible_layouts(const TensorPair& pair, Search
           for (const InferredLayout& candidate : c.layouts) {
             found.push_back({reference, candidate, batch});
             if (mode == Search::quick) return found;
-            if (found.size() > kMostGuesses) throw TooManyLayouts();
+            if (found.size() > kMaxInferredLayouts) throw TooManyLayouts();
           }
         }
       }

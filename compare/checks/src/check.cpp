@@ -66,7 +66,7 @@ Excess excess_of(const Comparison& comparison) {
 
 std::optional<Operation> dropout_of(const Shard& shard) {
   const TensorId& id = shard.record->id;
-  if (!id.module.ends_with(kDropoutMark) || id.role != Role::output) return std::nullopt;
+  if (!id.module.ends_with(kDropoutModule) || id.role != Role::output) return std::nullopt;
   const Call& call = shard.file->calls().at(static_cast<std::size_t>(shard.record->call_row));
   return Operation{.name = "aten::dropout", .line = call.type};
 }

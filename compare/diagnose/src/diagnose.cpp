@@ -106,7 +106,7 @@ Diagnosis diagnose(const CheckInput& in, Turn turn, const CheckResult& checked) 
 }
 
 Findings merge_alike(Findings findings) {
-  constexpr std::size_t kMostNamed = 2;
+  constexpr std::size_t kMaxNamed = 2;
   Findings merged;
   std::vector<std::vector<std::string>> others;
   for (Finding& finding : findings) {
@@ -125,7 +125,7 @@ Findings merge_alike(Findings findings) {
   for (std::size_t i = 0; i < merged.size(); ++i) {
     auto& names = others[i];
     if (names.empty()) continue;
-    const std::size_t more = names.size() - std::min(names.size(), kMostNamed);
+    const std::size_t more = names.size() - std::min(names.size(), kMaxNamed);
     names.resize(names.size() - more);
     merged[i].evidence.push_back(Evidence{"likewise", {{"names", names}, {"more", more}}});
   }

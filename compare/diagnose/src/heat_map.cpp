@@ -14,7 +14,7 @@ namespace {
 using Edges = std::vector<std::int64_t>;
 
 /// Each map costs two more passes over its tensor.
-constexpr int kMostHeatMaps = 16;
+constexpr int kMaxHeatMaps = 16;
 constexpr std::int64_t kHeatRows = 64;
 constexpr std::int64_t kHeatColumns = 96;
 constexpr std::int64_t kLongestHeatRun = 1 << 12;
@@ -221,7 +221,7 @@ std::vector<Finding> with_heat_maps(const CheckInput& in, std::vector<Finding> f
     if (result == nullptr || result->status != Status::failed || result->id().step != finding.step)
       continue;
     finding.heat_map = HeatMapper(in.alignment(*result), result->pair.options).draw();
-    if (++drawn == kMostHeatMaps) break;
+    if (++drawn == kMaxHeatMaps) break;
   }
   return findings;
 }

@@ -29,7 +29,7 @@ struct Op {
 std::deque<Op> read_ops(std::span<const TraceFile> files, const Rules& rules,
                         const std::string& module, bool backward) {
   const Pipeline pipeline = find_pipeline(files);
-  const std::string wanted = join_name(module, backward ? kBackwardOpMark : kOpMark);
+  const std::string wanted = join_name(module, backward ? kBackwardOpModule : kOpModule);
   std::deque<Op> ops;
   std::map<std::pair<std::string, int>, Op*> known;
   for (const TraceFile& file : files) {
@@ -45,7 +45,7 @@ std::deque<Op> read_ops(std::span<const TraceFile> files, const Rules& rules,
       by_row[static_cast<int>(row)] = op;
     }
     const int rank = file.header().rank;
-    for (const Entry& record : file.records()) {
+    for (const RecordView& record : file.records()) {
       if (!by_row.contains(record.call_row)) continue;
       Op& op = *by_row[record.call_row];
       const int position = static_cast<int>(std::strtol(record.id.path.c_str(), nullptr, 10));
@@ -163,7 +163,7 @@ class Locator {
     for (const Op& op : reference_) {
       for (const auto* tensors : {&op.outputs, &op.inputs}) {
         for (const auto& [position, other] : *tensors) {
-          const Entry& first = *other.shards.front().record;
+          const RecordView& first = *other.shards.front().record;
           // A module that caches its result computes it in one microbatch only.
           if (other.shards.size() < tensor.shards.size() && other.shards.size() == 1 &&
               std::ranges::all_of(tensor.shards, [&](const Shard& shard) {

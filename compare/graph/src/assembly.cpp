@@ -4,6 +4,8 @@
 #include <array>
 #include <set>
 
+#include "ttrace/difference.h"
+
 namespace ttrace {
 namespace {
 
@@ -109,7 +111,7 @@ void ShardSum::add(const ShardSum& other, double weight) {
 
 void ShardSum::read(std::int64_t index, double scale, std::span<double> out) const {
   for (const Term& term : terms)
-    expect_reading(static_cast<std::int64_t>(out.size() * size_of(term.shard.record->dtype)));
+    announce_read(static_cast<std::int64_t>(out.size() * size_of(term.shard.record->dtype)));
   widen(terms.front().shard.at(index), out);
   if (const double factor = terms.front().weight * scale; factor != 1) {
     for (double& value : out) value *= factor;

@@ -76,7 +76,7 @@ class RunGraph::Builder {
       int total = 0;
       for (auto& [stage, count] : by_stage) {
         total += std::exchange(count, total);
-        if (total > kMostRows) throw past_limit(graph_.files_.front(), "count higher", kMostRows);
+        if (total > kMaxRows) throw past_limit(graph_.files_.front(), "count higher", kMaxRows);
       }
       if (reference_ != nullptr && reference_->find_call(module, total - 1) != nullptr) {
         first_index_[module] = by_stage;
@@ -98,8 +98,8 @@ class RunGraph::Builder {
         graph_.calls_.push_back({.module = module, .index = index, .parent = parent});
         (parent < 0 ? outermost_ : node(parent).children).push_back(nodes[row]);
         // Each file is within the limit, but their calls may chain up.
-        if (depths_.emplace_back(parent < 0 ? 1 : depths_[parent] + 1) > kDeepestCall)
-          throw past_limit(file, "nest deeper", kDeepestCall);
+        if (depths_.emplace_back(parent < 0 ? 1 : depths_[parent] + 1) > kMaxCallDepth)
+          throw past_limit(file, "nest deeper", kMaxCallDepth);
       }
       stages_of_[nodes[row]].insert(stage);
     }
@@ -121,7 +121,7 @@ class RunGraph::Builder {
     const int rank = file.header().rank;
     const auto first_rows = first_passes(file);
     int norms = 0;
-    for (const Entry& record : file.records()) {
+    for (const RecordView& record : file.records()) {
       Shard shard{&record, &file, held_,
                   rank,    0,     pipeline_.stage_rank_of[static_cast<std::size_t>(rank)]};
       TensorId id = record.id;

@@ -10,7 +10,7 @@ std::vector<TraceFile> HeldValues::add_step(HeldStep own, Communicator& communic
   earlier_ = std::exchange(latest_, {});
   copies_.clear();
   copied_ = 0;
-  const auto pool = std::make_shared<EntryPool>();
+  const auto pool = std::make_shared<RecordPool>();
   std::vector<TraceFile> files;
   for (int rank = 0; rank < communicator.size(); ++rank) {
     HeldStep other;
@@ -27,23 +27,23 @@ std::vector<TraceFile> HeldValues::add_step(HeldStep own, Communicator& communic
   return files;
 }
 
-const HeldValues::Held& HeldValues::held(const Entry& record) const {
+const HeldValues::Held& HeldValues::held(const RecordView& record) const {
   const Key key{record.checksum, record.bytes()};
   const auto found = latest_.find(key);
   return found != latest_.end() ? found->second : earlier_.at(key);
 }
 
-const std::vector<int>& HeldValues::holders(const Entry& record) const {
+const std::vector<int>& HeldValues::holders(const RecordView& record) const {
   return held(record).holders;
 }
 
-const std::byte* HeldValues::find(const Entry& record) const {
+const std::byte* HeldValues::find(const RecordView& record) const {
   if (const auto& own = held(record).own) return own.get();
   const auto copy = copies_.find({record.checksum, record.bytes()});
   return copy == copies_.end() ? nullptr : copy->second.data();
 }
 
-void HeldValues::share(const Entry& record) {
+void HeldValues::share(const RecordView& record) {
   Communicator& communicator = *communicator_;
   const Held& source = held(record);
   if (std::ssize(source.holders) == communicator.size() || record.bytes() == 0) return;
@@ -59,7 +59,7 @@ void HeldValues::share(const Entry& record) {
 }
 
 void HeldValues::trim() {
-  if (copied_ <= kMostCopied) return;
+  if (copied_ <= kMaxCopied) return;
   copies_.clear();
   copied_ = 0;
 }

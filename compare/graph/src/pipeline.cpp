@@ -30,7 +30,7 @@ struct ChunkUse {
 /// By chunk.
 std::map<int, ChunkUse> uses_of(const TraceFile& file) {
   std::set<std::string_view> owners;
-  for (const Entry& record : file.records()) {
+  for (const RecordView& record : file.records()) {
     if (record.id.role == Role::weight && !record.id.module.empty())
       owners.insert(record.id.module);
   }
@@ -41,7 +41,7 @@ std::map<int, ChunkUse> uses_of(const TraceFile& file) {
     if (use.modules.empty()) use.first = call.module;
     use.modules.insert(call.module);
   }
-  for (const Entry& record : file.records()) {
+  for (const RecordView& record : file.records()) {
     const Role role = record.id.role;
     if ((role != Role::input && role != Role::output) || !is_floating(record.dtype) ||
         record.bytes() == 0) {
@@ -111,7 +111,7 @@ std::vector<int> first_passes(const TraceFile& file) {
     return rows;
   }
   std::vector<std::uint64_t> first_input(calls.size());
-  for (const Entry& record : file.records()) {
+  for (const RecordView& record : file.records()) {
     if (record.id.role != Role::input) continue;
     auto& known = first_input[static_cast<std::size_t>(record.call_row)];
     if (known == 0) known = record.checksum;

@@ -17,7 +17,7 @@ std::vector<InferredLayout> combinations(const InferredLayout& base,
                                          const std::vector<std::vector<Split>>& options) {
   std::vector<InferredLayout> all = {base};
   for (std::size_t factor = 0; factor < options.size(); ++factor) {
-    if (all.size() * options[factor].size() > kMostGuesses) throw TooManyLayouts();
+    if (all.size() * options[factor].size() > kMaxInferredLayouts) throw TooManyLayouts();
     std::vector<InferredLayout> longer;
     for (const InferredLayout& inferred : all) {
       for (const Split& split : options[factor])
@@ -85,7 +85,7 @@ std::vector<InferredLayout> coarse_layouts(int count, std::size_t dims) {
   const auto shapes = meshes(count);
   double total = 0;
   for (const auto& mesh : shapes) total += std::pow(choices.size(), mesh.size());
-  if (total > kMostGuesses || total * count > kMostPlacements) throw TooManyLayouts();
+  if (total > kMaxInferredLayouts || total * count > kMaxPlacements) throw TooManyLayouts();
   std::vector<InferredLayout> all;
   for (const auto& mesh : shapes) {
     InferredLayout base;

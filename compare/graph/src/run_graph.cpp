@@ -44,9 +44,9 @@ const CallNode* RunGraph::find_call(const std::string& module, int index) const 
   return found == call_index_.end() ? nullptr : &call(found->second);
 }
 
-/// A mark has no code of its own: the module around it made its tensors.
+/// A pseudo-module, such as a top-k, has no code of its own: the module around it made its tensors.
 int RunGraph::producer_of(const Tensor& tensor) const {
-  const bool own = leaves_call(tensor.id.role) && !is_mark(tensor.id.module);
+  const bool own = leaves_call(tensor.id.role) && !is_pseudo_module(tensor.id.module);
   return own ? tensor.call : call(tensor.call).parent;
 }
 

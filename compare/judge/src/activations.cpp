@@ -12,11 +12,11 @@ namespace {
 
 /// With fewer elements, a tensor's error says too little about those after it.
 constexpr std::int64_t kLarge = 32;
-constexpr int kMostUnsubstituted = 6;
+constexpr int kMaxUnsubstituted = 6;
 /// Masks fill with 1,000 or more. Between a quarter of its limit and the limit there is then a gap.
 constexpr std::array kFillLimits = {900.0, 9000.0, 1e7};
 /// Below this RMS, a tensor has too few fill values to outweigh the rest.
-constexpr double kLeastFilledRms = 30;
+constexpr double kMinFilledRms = 30;
 
 /// Over how many ranks the candidate has cut the tensor.
 int slices_of(const TensorResult& result) {
@@ -126,7 +126,7 @@ void ActivationJudge::allow_for_kinks(TensorResult& result, Search mode) {
 void ActivationJudge::look_past_fills(TensorResult& result, Search mode) {
   const Statistics all = result.statistics();
   if (!is_floating(result.tensor().dtype()) || all.reference_norm < kFillLimits.front() ||
-      all.reference_rms() < kLeastFilledRms) {
+      all.reference_rms() < kMinFilledRms) {
     return;
   }
   TensorPair pair = result.pair;
@@ -186,7 +186,7 @@ void ActivationJudge::follow_isolation(const TensorResult& result) {
   const auto replaced = [](const Shard& shard) { return shard.record->replaced.has_value(); };
   if (std::ranges::any_of(result.pair.candidate->shards, replaced)) {
     unsubstituted_ = 0;
-  } else if (result.statistics().error > 0 && ++unsubstituted_ > kMostUnsubstituted) {
+  } else if (result.statistics().error > 0 && ++unsubstituted_ > kMaxUnsubstituted) {
     state_.tolerances.allowances.leave_isolation();
   }
 }

@@ -143,8 +143,8 @@ TensorResults judge_tensors(const Correspondence& runs, const Tolerances& tolera
     const Search hurried = options.all_layouts ? Search::layout : Search::quick;
     if (auto why = obstacle(runs, result.pair)) {
       conclude(state, result, std::move(why));
-    } else if (is_mark(id.module) && id.role == Role::output) {
-      conclude(state, result, judge_mark(state, result));
+    } else if (is_pseudo_module(id.module) && id.role == Role::output) {
+      conclude(state, result, judge_topk_or_mask(state, result));
     } else if (is_activation(id.role)) {
       activations.judge(result, diverged && !options.isolated ? hurried : Search::thorough);
       conclude(state, result);

@@ -4,7 +4,7 @@
 
 namespace ttrace {
 
-/// What the judges of activations, marks and parameters share while `judge_tensors` runs.
+/// What the judges of activations and parameters share while `judge_tensors` runs.
 struct JudgeState {
   const Correspondence& runs;
   const JudgeOptions& options;
@@ -30,6 +30,6 @@ struct NotJudged {
 
 /// Compares a top-k's choice or a dropout's mask. Each is laid out as its input is, and may differ
 /// in a correct run: scores that match can still choose differently where they tie.
-[[nodiscard]] std::optional<NotJudged> judge_mark(JudgeState& state, TensorResult& result);
+[[nodiscard]] std::optional<NotJudged> judge_topk_or_mask(JudgeState& state, TensorResult& result);
 
 }  // namespace ttrace

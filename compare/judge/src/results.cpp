@@ -9,7 +9,7 @@ bool TensorResult::can_be_substituted() const {
   const Tensor* theirs = pair.candidate;
   return (phase == Phase::forward || phase == Phase::backward) && theirs != nullptr &&
          is_floating(theirs->dtype()) && size_of(theirs->dtype()) > 1 && !of_expert &&
-         !is_mark(id().module);
+         !is_pseudo_module(id().module);
 }
 
 bool TensorResult::was_substituted() const {

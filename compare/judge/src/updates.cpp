@@ -27,7 +27,7 @@ Tensor with_moments(Tensor update, const std::array<const Tensor*, 2>& moments) 
     for (Shard& shard : update.shards) {
       const auto [begin, end] = by_rank.equal_range(shard.rank);
       const auto found = std::find_if(begin, end, [&](const auto& entry) {
-        const Entry& other = *entry.second->record;
+        const RecordView& other = *entry.second->record;
         return other.shape == shard.record->shape && other.range == shard.record->range;
       });
       if (found == end) continue;

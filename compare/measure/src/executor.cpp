@@ -6,8 +6,8 @@
 namespace ttrace {
 namespace {
 
-constexpr std::int64_t kFewestForThreads = 1 << 17;
-constexpr std::size_t kMostRecent = 32;
+constexpr std::int64_t kMinForThreads = 1 << 17;
+constexpr std::size_t kMaxRecent = 32;
 
 }  // namespace
 
@@ -20,7 +20,7 @@ bool Executor::takes(std::size_t index, std::size_t count, std::span<const int> 
 
 void Executor::run(std::size_t count, std::int64_t elements,
                    const std::function<void(std::size_t)>& task) {
-  if (elements >= kFewestForThreads) return pool_.run(count, task);
+  if (elements >= kMinForThreads) return pool_.run(count, task);
   for (std::size_t i = 0; i < count; ++i) task(i);
 }
 
@@ -30,7 +30,7 @@ const std::any* Executor::recall(std::uint64_t key) const {
 }
 
 void Executor::remember(std::uint64_t key, std::any result) {
-  if (recent_.size() == kMostRecent) recent_.pop_back();
+  if (recent_.size() == kMaxRecent) recent_.pop_back();
   recent_.emplace_front(key, std::move(result));
 }
 

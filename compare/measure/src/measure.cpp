@@ -9,14 +9,14 @@
 namespace ttrace {
 namespace {
 
-constexpr std::int64_t kMostVectorRows = 1 << 16;
+constexpr std::int64_t kMaxVectorRows = 1 << 16;
 /// Past this many, neighbouring rows count as one, so that their sums fit in a bounded memory.
-constexpr std::int64_t kMostSummedRows = 1 << 21;
+constexpr std::int64_t kMaxSummedRows = 1 << 21;
 
 std::int64_t row_length(const Shape& shape, bool rows_are_dim0) {
   const auto count = element_count(shape);
   if (count == 0 || shape.empty()) return 1;
-  if (shape.size() == 1) return (count + kMostVectorRows - 1) / kMostVectorRows;
+  if (shape.size() == 1) return (count + kMaxVectorRows - 1) / kMaxVectorRows;
   return rows_are_dim0 ? count / shape.front() : shape.back();
 }
 
@@ -33,7 +33,7 @@ RowGrid row_grid(const std::vector<Assembly>& reference, bool rows_are_dim0) {
   };
   RowGrid grid = joining(1);
   const auto rows = static_cast<std::int64_t>(grid.first.back());
-  return rows <= kMostSummedRows ? grid : joining((rows + kMostSummedRows - 1) / kMostSummedRows);
+  return rows <= kMaxSummedRows ? grid : joining((rows + kMaxSummedRows - 1) / kMaxSummedRows);
 }
 
 void locate_worst_row(ReplicaDifference& replica, const Alignment& alignment, const RowGrid& grid,

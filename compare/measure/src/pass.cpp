@@ -11,7 +11,7 @@ namespace {
 /// each of the candidate's shards takes its turn.
 constexpr std::int64_t kStripe = 1 << 17;
 /// But it is longer where many overlaps lie in it, as each has its cost.
-constexpr std::int64_t kLeastPerOverlap = 1 << 12;
+constexpr std::int64_t kMinPerOverlap = 1 << 12;
 
 /// Cuts the reference into stripes of whole rows. The cuts, and the order of every sum, depend on
 /// the alignment alone, so that any number of threads and MPI ranks gives the same bits.
@@ -72,7 +72,7 @@ class Pass {
     }
     const auto row = grid_.lengths[overlaps_[begin].part];
     const auto wanted =
-        options_.probe ? extent : std::max(kStripe, kLeastPerOverlap * (spanned / extent));
+        options_.probe ? extent : std::max(kStripe, kMinPerOverlap * (spanned / extent));
     const auto length = (wanted + row - 1) / row * row;
     std::vector<std::vector<std::size_t>> in_stripe(
         static_cast<std::size_t>(1 + (extent / length)));
@@ -121,7 +121,7 @@ class Pass {
           if (!shard->file->has_values()) copied += narrow_or_share(able_[m], *shard->record, held);
         }
       }
-      if (copied <= HeldValues::kMostCopied && m + 1 < overlaps_.size()) continue;
+      if (copied <= HeldValues::kMaxCopied && m + 1 < overlaps_.size()) continue;
       const auto end = static_cast<std::int64_t>(m + 1);
       run_stripes({begin, end});
       held.trim();
@@ -131,7 +131,7 @@ class Pass {
   }
 
   /// Returns how many bytes had to travel.
-  std::int64_t narrow_or_share(std::vector<int>& able, const Entry& record, HeldValues& held) {
+  std::int64_t narrow_or_share(std::vector<int>& able, const RecordView& record, HeldValues& held) {
     std::vector<int> both = able.empty() ? held.holders(record) : std::vector<int>();
     std::ranges::set_intersection(able, held.holders(record), std::back_inserter(both));
     if (both.empty()) {

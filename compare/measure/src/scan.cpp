@@ -21,7 +21,7 @@ bool holds_throughout(Executor& executor, std::span<const Shard> shards,
   std::set<std::pair<std::uint64_t, DType>> seen;
   std::int64_t elements = 0;
   for (const Shard& shard : shards) {
-    const Entry& record = *shard.record;
+    const RecordView& record = *shard.record;
     if (record.bytes() == 0 || !seen.emplace(record.checksum, record.dtype).second) continue;
     const auto count = record.range.size();
     elements += count;
@@ -39,8 +39,8 @@ bool holds_throughout(Executor& executor, std::span<const Shard> shards,
     // Most tensors fail a test within their first few values.
     const auto first = std::min<std::int64_t>(range.size(), 64);
     const bool begins_well = holds(values, first);
-    expect_reading((begins_well ? range.size() : first) *
-                   static_cast<std::int64_t>(size_of(values.dtype)));
+    announce_read((begins_well ? range.size() : first) *
+                  static_cast<std::int64_t>(size_of(values.dtype)));
     if (!begins_well || !holds(values, range.size())) broken = true;
   });
   std::int64_t anywhere = broken ? 1 : 0;
@@ -50,10 +50,10 @@ bool holds_throughout(Executor& executor, std::span<const Shard> shards,
 
 void hash_the_rest(const TraceFile& file, Executor& executor) {
   const auto hashes = file.block_hashes();
-  std::vector<std::pair<const Entry*, Slice>> tasks;
+  std::vector<std::pair<const RecordView*, Slice>> tasks;
   std::int64_t next_block = 0;
   std::int64_t bytes = 0;
-  for (const Entry& record : file.records()) {
+  for (const RecordView& record : file.records()) {
     if (record.first_block < next_block) continue;  // It shares the values of an earlier one.
     next_block = record.first_block + block_count(record);
     for (auto block = record.first_block; block < next_block; ++block) {
@@ -73,7 +73,7 @@ void hash_the_rest(const TraceFile& file, Executor& executor) {
   executor.next_pass();
   executor.run(tasks.size(), bytes / 2, [&](std::size_t i) {
     if (!executor.takes(i, tasks.size(), {})) return;
-    expect_reading(tasks[i].second.size());
+    announce_read(tasks[i].second.size());
     file.hash_blocks(*tasks[i].first, tasks[i].second);
   });
   executor.communicator().all_reduce_max(hashes);
@@ -110,7 +110,7 @@ std::optional<DType> narrower_dtype(Executor& executor, const Tensor& tensor) {
   if (size_of(tensor.dtype()) < 4 || !is_floating(tensor.dtype())) return std::nullopt;
   for (const DType dtype : {DType::bf16, DType::f16}) {
     const auto fits = [&](Values values, std::int64_t count) {
-      return fits_format(values, count, dtype);
+      return is_representable(values, count, dtype);
     };
     if (holds_throughout(executor, tensor.shards, fits)) return dtype;
   }

@@ -111,7 +111,7 @@ RunTotal compare_overlap(const ShardOverlap& overlap, Slice window, const Measur
   };
   const auto ours = addends(*overlap.reference, 1);
   const auto theirs = addends(*overlap.candidate, options.scale);
-  std::vector<GuidePair> moments;
+  std::vector<MomentPair> moments;
   for (std::size_t i = 0; i < sources.moments; ++i) {
     moments.push_back({sources.reference[ours.size() + i]->local_values(),
                        sources.candidate[theirs.size() + i]->local_values(),
@@ -140,7 +140,7 @@ RunTotal compare_overlap(const ShardOverlap& overlap, Slice window, const Measur
   const auto announce = [&] {
     for (const auto* side : {&sources.reference, &sources.candidate}) {
       for (const Shard* shard : *side)
-        expect_reading(unannounced * static_cast<std::int64_t>(size_of(shard->record->dtype)));
+        announce_read(unannounced * static_cast<std::int64_t>(size_of(shard->record->dtype)));
     }
     unannounced = 0;
   };

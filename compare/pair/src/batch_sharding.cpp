@@ -15,9 +15,9 @@ constexpr double kIgnoredLabel = -100;
 /// How many of a sample's values the search for a similar sample looks at.
 constexpr std::size_t kKeptValues = 4096;
 /// Of all samples together. That search gives up long before it has seen so many.
-constexpr std::size_t kMostKeptValues = 1 << 22;
+constexpr std::size_t kMaxKeptValues = 1 << 22;
 /// With more rows, as when a model takes a flat list of tokens or points, a microbatch is a sample.
-constexpr std::int64_t kMostSamples = 1 << 17;
+constexpr std::int64_t kMaxSamples = 1 << 17;
 
 /// The shards of the first stage that has the tensor.
 std::vector<Shard> entering(const Tensor& tensor) {
@@ -192,7 +192,7 @@ void add_samples(SampleValues& read, std::size_t index, const InputGrid& input,
       }
       read.batches.ragged = read.batches.ragged || span.size() != input.length;
       read.batches.samples.push_back(sample);
-      if (read.values.size() * excerpt.first.size() > kMostKeptValues) excerpt.first = {};
+      if (read.values.size() * excerpt.first.size() > kMaxKeptValues) excerpt.first = {};
       read.values.push_back(std::move(excerpt.first));
     }
   }
@@ -241,14 +241,14 @@ InputsByRole grids_of(std::span<const OtherInput> inputs, std::size_t microbatch
 /// would leave only padding to compare, which has fewer different values than what it pads.
 template <typename GridsOf>
 bool is_zero_at_padding(std::size_t microbatches, GridsOf grids_of_microbatch) {
-  constexpr std::int64_t kMostLooks = 1 << 16;
+  constexpr std::int64_t kMaxLooks = 1 << 16;
   std::set<double> kept;
   std::set<double> masked;
   std::int64_t looks = 0;
-  for (std::size_t microbatch = 0; microbatch < microbatches && looks < kMostLooks; ++microbatch) {
+  for (std::size_t microbatch = 0; microbatch < microbatches && looks < kMaxLooks; ++microbatch) {
     const auto [input, others] = grids_of_microbatch(microbatch);
     const auto mask = others.find(NameRole::attention_mask);
-    for (std::int64_t row = 0; mask != others.end() && row < input.rows && looks < kMostLooks;
+    for (std::int64_t row = 0; mask != others.end() && row < input.rows && looks < kMaxLooks;
          ++row) {
       for (std::int64_t position = 0; position < input.length; ++position, ++looks) {
         const double mark = mask->second.at(row, position);
@@ -379,10 +379,10 @@ std::optional<SampleValues> read_samples(const RunGraph& graph, const BatchShard
     auto assembly = assemble(groups[microbatch], sharding.layout);
     if (!assembly || std::ssize(assembly->shape) <= sharding.batch_dim) return std::nullopt;
     rows +=
-        std::min(assembly->shape[static_cast<std::size_t>(sharding.batch_dim)], kMostSamples + 1);
+        std::min(assembly->shape[static_cast<std::size_t>(sharding.batch_dim)], kMaxSamples + 1);
     inputs.push_back(std::move(*assembly));
   }
-  const bool by_row = rows <= kMostSamples;
+  const bool by_row = rows <= kMaxSamples;
   const auto grid_of = [&](std::size_t microbatch) {
     const InputGrid input =
         by_row ? InputGrid(inputs[microbatch], sharding.batch_dim) : InputGrid(inputs[microbatch]);

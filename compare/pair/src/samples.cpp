@@ -9,7 +9,7 @@
 namespace ttrace {
 namespace {
 
-constexpr std::size_t kMostSimilarityTests = 1 << 20;
+constexpr std::size_t kMaxSimilarityTests = 1 << 20;
 
 /// Whether two samples are the same but for some elements, or for their order.
 double similarity(std::vector<float> a, std::vector<float> b, bool floating) {
@@ -60,7 +60,7 @@ class Matcher {
     for (std::size_t r = 0; r < partner_.size(); ++r) {
       if (partner_[r] != kNone) continue;
       double best = 0.499;
-      for (std::size_t c = 0; c < taken_.size() && tests < kMostSimilarityTests; ++c) {
+      for (std::size_t c = 0; c < taken_.size() && tests < kMaxSimilarityTests; ++c) {
         tests += ++looked % 64 == 0 ? 1 : 0;
         if (taken_[c] ||
             reference_.batches.samples[r].span.size() != candidate_.batches.samples[c].span.size())

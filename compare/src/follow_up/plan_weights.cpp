@@ -33,7 +33,7 @@ void plan_weights(const std::filesystem::path& reference, const Rules& rules,
     std::vector<std::byte> whole(static_cast<std::size_t>(element_count(assembly->shape) * size));
     for (const Tile& tile : assembly->tiles) {
       const Values values = tile.replicas.front().terms.front().shard.values();
-      for_each_stretch(tile.region, assembly->shape, [&](auto to, auto from, auto count) {
+      for_each_contiguous_run(tile.region, assembly->shape, [&](auto to, auto from, auto count) {
         std::copy_n(values.at(from).data, count * size, whole.begin() + (to * size));
       });
     }

@@ -3,6 +3,7 @@
 
 #include "judged_runs.h"
 #include "ttrace/compare.h"
+#include "ttrace/difference.h"
 #include "ttrace/trace.h"
 
 namespace ttrace {
@@ -12,7 +13,7 @@ namespace {
 bool is_wanted(const TensorResult& result, Substitution what) {
   const TensorId& id = result.id();
   if (!result.comparison || result.pair.rows != nullptr) return false;
-  if (id.module.ends_with(kChoiceMark) && id.role == Role::output) return true;
+  if (id.module.ends_with(kTopkModule) && id.role == Role::output) return true;
   return what == Substitution::activations && result.can_be_substituted();
 }
 

@@ -17,7 +17,7 @@ std::string declared_layout(const Tensor& tensor, const Rules& rules) {
   if (const auto why = tensor.missing(); !why.empty()) return "not captured: " + why;
   if (const auto rule = rules.layout(tensor.id)) return to_string(*rule) + " (rule)";
   std::string text;
-  const Entry& record = *tensor.shards.front().record;
+  const RecordView& record = *tensor.shards.front().record;
   for (const auto& [at, split] : record.layout)
     text += to_string(split) + " over " + at.axis + " (declared), ";
   if (record.flat) text += "flat ranges (declared), ";

@@ -13,7 +13,7 @@
 namespace ttrace {
 namespace {
 
-constexpr std::size_t kMostSuggested = 6;
+constexpr std::size_t kMaxSuggested = 6;
 constexpr const char* kInferAdvice = "open the trace with reference= to infer its layouts";
 
 std::size_t choose(std::optional<int> wanted, std::size_t count, const std::string& what,
@@ -34,7 +34,7 @@ std::vector<std::string> nearest_names(const std::vector<std::string>& names,
   };
   auto nearest = names;
   std::ranges::stable_sort(nearest, std::greater(), shared);
-  nearest.resize(std::min(nearest.size(), kMostSuggested));
+  nearest.resize(std::min(nearest.size(), kMaxSuggested));
   return nearest;
 }
 

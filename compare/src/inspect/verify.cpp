@@ -6,7 +6,7 @@
 #include <set>
 
 #include "trace_input.h"
-#include "ttrace/shortfall.h"
+#include "ttrace/missing_steps.h"
 #include "ttrace/trace.h"
 
 namespace ttrace {
@@ -27,7 +27,8 @@ class Verifier {
       check_sequence(trace);
     });
 
-    if (auto mark = marked_incomplete(folder_)) result_.problems.push_back(std::move(*mark));
+    if (auto mark = incomplete_marker_problem(folder_))
+      result_.problems.push_back(std::move(*mark));
     return std::move(result_);
   }
 
@@ -69,7 +70,7 @@ class Verifier {
   /// A job may have had fewer steps than were asked for, but none can be missing before its last.
   void check_sequence(const Trace& trace) {
     const auto steps = trace.steps();
-    const Steps asked = asked_steps(trace).value_or(Steps{steps.front(), steps.back() + 1});
+    const Steps asked = requested_steps(trace).value_or(Steps{steps.front(), steps.back() + 1});
     int last = steps.back();
     if (plain_ && !plain_->steps().empty()) last = std::max(last, plain_->steps().back());
     for (int step = std::min(asked.begin, steps.front()); step <= last; ++step) {

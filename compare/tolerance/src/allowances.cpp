@@ -7,7 +7,7 @@ namespace ttrace {
 namespace {
 
 /// The most error that the loss is assumed to make of the model's output.
-constexpr double kMostLossError = 0.15;
+constexpr double kMaxLossError = 0.15;
 constexpr double kJitterError = 0.05;
 
 /// The error without the floor that `Statistics::error` may have under the reference's norm.
@@ -45,7 +45,7 @@ std::optional<DType> Allowances::table_dtype(const Tensor& table) const {
 double Allowances::subnormal_floor(const TensorPair& pair) {
   const double scale = std::max(pair.reference->dtype() == DType::f16 ? 1.0 : 0.0,
                                 pair.candidate->dtype() == DType::f16 ? pair.options.scale : 0.0);
-  return scale * smallest_step(DType::f16) / epsilon(DType::f16);
+  return scale * smallest_subnormal(DType::f16) / epsilon(DType::f16);
 }
 
 void Allowances::add_jitter(DType dtype) {
@@ -64,7 +64,7 @@ void Allowances::add_activation_error(const Statistics& activation, bool backwar
 
 void Allowances::add_loss_error(const Statistics& logits) {
   const double absolute = logits.difference_norm / std::sqrt(static_cast<double>(logits.count));
-  shared_.inherited = std::max(shared_.inherited, std::min(absolute, kMostLossError));
+  shared_.inherited = std::max(shared_.inherited, std::min(absolute, kMaxLossError));
 }
 
 void Allowances::add_gradient_factor(double factor, DType dtype) {

@@ -60,7 +60,7 @@ std::vector<Exemption> harmlessly_missing(const CheckInput& in) {
   std::vector<Exemption> exempt;
   for (const TensorResult& result : in.results.all) {
     // Two implementations may apply a top-k or a dropout at different points of one module.
-    const bool moved = result.status == Status::failed && is_mark(result.id().module) &&
+    const bool moved = result.status == Status::failed && is_pseudo_module(result.id().module) &&
                        result.id().role == Role::input;
     const auto why = result.status == Status::missing || moved ? excuse(in, result) : std::nullopt;
     if (!why) continue;

@@ -12,7 +12,7 @@ std::vector<const Tensor*> only_in_candidate(const CheckInput& in) {
   const std::unordered_set paired(in.runs.partners.begin(), in.runs.partners.end());
   auto extras = in.candidate.tensors();
   std::erase_if(extras, [&](const Tensor* tensor) {
-    return paired.contains(tensor) || is_mark(tensor->id.module) ||
+    return paired.contains(tensor) || is_pseudo_module(tensor->id.module) ||
            in.runs.rules.ignores(tensor->id);
   });
   return extras;

@@ -23,7 +23,7 @@ namespace {
 constexpr std::int64_t kMinFloatRow = 16;
 
 RunTotal add_rows(const Operands& operands, const RowRun& run, Sums* row) {
-  if (operands.reference.size() > 1 || operands.candidate.size() > 1 || !operands.guides.empty() ||
+  if (operands.reference.size() > 1 || operands.candidate.size() > 1 || !operands.moments.empty() ||
       operands.round_reference || operands.fill_limit || run.row_length < kMinFloatRow) {
     return add_rows_in_double(operands, run, row);
   }
@@ -91,7 +91,7 @@ bool all_finite(Values values, std::int64_t count) {
   return HWY_DYNAMIC_DISPATCH(values_are_finite)(values, count);
 }
 
-bool fits_format(Values values, std::int64_t count, DType dtype) {
+bool is_representable(Values values, std::int64_t count, DType dtype) {
   return HWY_DYNAMIC_DISPATCH(values_fit)(values, count, dtype);
 }
 

@@ -18,7 +18,7 @@ namespace {
 /// One tensor against one tensor. Only then are masks and integers beyond 2^53 treated specially.
 inline bool is_plain_pair(const Operands& operands) {
   return operands.reference.size() == 1 && operands.candidate.size() == 1 &&
-         operands.reference.front().weight == 1 && operands.guides.empty() &&
+         operands.reference.front().weight == 1 && operands.moments.empty() &&
          !operands.round_reference;
 }
 
@@ -94,8 +94,8 @@ inline void round_chunk(Rounding<Doubles> round, std::size_t size, Chunk& chunk)
   }
 }
 
-/// Zeroes the elements whose guides disagree, and returns how many those are.
-inline std::int64_t drop_disagreeing(std::span<const GuidePair> guides, std::int64_t r_index,
+/// Zeroes the elements whose moments disagree, and returns how many those are.
+inline std::int64_t drop_disagreeing(std::span<const MomentPair> moments, std::int64_t r_index,
                                      std::int64_t c_index, std::size_t size, Chunk& rs, Chunk& cs) {
   const Doubles tag;
   // NOLINTBEGIN(*-member-init): filled before they are read
@@ -106,13 +106,13 @@ inline std::int64_t drop_disagreeing(std::span<const GuidePair> guides, std::int
   // Candidates that are not finite always stay, so this keeps the padding out of the count.
   for (std::size_t i = size; i % kDoubleLanes != 0; ++i) cs[i] = kNaN;
   std::size_t dropped = 0;
-  for (const GuidePair& guide : guides) {
-    widen_sum(std::array{Addend{guide.reference}}, r_index, size, false, reference_moment);
-    widen_sum(std::array{Addend{guide.candidate, guide.scale}}, c_index, size, false,
+  for (const MomentPair& moment : moments) {
+    widen_sum(std::array{Addend{moment.reference}}, r_index, size, false, reference_moment);
+    widen_sum(std::array{Addend{moment.candidate, moment.scale}}, c_index, size, false,
               candidate_moment);
-    const auto agreement = hn::Set(tag, guide.agreement);
-    const bool first = &guide == &guides.front();
-    const bool last = &guide == &guides.back();
+    const auto agreement = hn::Set(tag, moment.agreement);
+    const bool first = &moment == &moments.front();
+    const bool last = &moment == &moments.back();
     for (std::size_t i = 0; i < size; i += kDoubleLanes) {
       const auto expected = hn::Load(tag, &reference_moment[i]);
       const auto gap = hn::Abs(hn::Sub(hn::Load(tag, &candidate_moment[i]), expected));
@@ -168,8 +168,8 @@ HWY_NOINLINE inline RunTotal add_rows_in_double(const Operands& operands, const 
     widen_sum(operands.reference, r_index, size, plain_pair, rs);
     widen_sum(operands.candidate, c_index, size, plain_pair, cs);
     if (rounding) round_chunk(*rounding, size, rs);
-    if (!operands.guides.empty()) {
-      count -= drop_disagreeing(operands.guides, r_index, c_index, size, rs, cs);
+    if (!operands.moments.empty()) {
+      count -= drop_disagreeing(operands.moments, r_index, c_index, size, rs, cs);
     }
     if (operands.fill_limit) count -= drop_fills(*operands.fill_limit, size, rs, cs);
     for (std::size_t i = 0; i < size;) {

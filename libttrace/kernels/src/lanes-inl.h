@@ -160,8 +160,9 @@ class Rounding {
   /// The dtype must be a floating one, and coarser than the lanes'.
   explicit Rounding(DType dtype)
       : shift_(kMantissa - dtype_info(dtype).mantissa),
-        min_normal_(static_cast<Lane>(smallest_step(dtype) / epsilon(dtype))),
-        magic_(static_cast<Lane>(smallest_step(dtype) / std::numeric_limits<Lane>::epsilon())) {}
+        min_normal_(static_cast<Lane>(smallest_subnormal(dtype) / epsilon(dtype))),
+        magic_(
+            static_cast<Lane>(smallest_subnormal(dtype) / std::numeric_limits<Lane>::epsilon())) {}
 
   [[nodiscard]] static bool changes_values(DType dtype) {
     return is_floating(dtype) && dtype_info(dtype).mantissa < kMantissa;

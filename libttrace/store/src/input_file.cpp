@@ -100,8 +100,8 @@ std::optional<std::string> read_trace_json(const fs::path& path, std::int64_t ma
   std::string text = file.read(0, max_bytes);
   // The parser would take it for the end.
   if (text.find('\0') != std::string::npos) throw damaged_file(path, "it holds a zero byte");
-  if (json_depth(text) > kDeepestJson)
-    throw damaged_file(path, fmt::format("it nests deeper than the limit of {}", kDeepestJson));
+  if (json_depth(text) > kMaxJsonDepth)
+    throw damaged_file(path, fmt::format("it nests deeper than the limit of {}", kMaxJsonDepth));
   return text;
 }
 
@@ -117,7 +117,7 @@ Error newer_file(const fs::path& path, std::uint64_t format) {
           "upgrade ttrace"};
 }
 
-std::string seal_of(const std::string& content) {
+std::string json_checksum(const std::string& content) {
   return fmt::format("{:016x}", checksum(std::as_bytes(std::span(content))));
 }
 

@@ -61,7 +61,7 @@ Mapping::~Mapping() {
   ::munmap(address_, size_);
 }
 
-void expect_reading(std::int64_t bytes) {
+void announce_read(std::int64_t bytes) {
   Mappings& all = mappings();
   all.announced.fetch_add(bytes, std::memory_order_relaxed);
   const auto cost = std::max(bytes, kFaultAroundBytes);

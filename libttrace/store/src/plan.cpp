@@ -111,7 +111,7 @@ std::optional<Plan::Part> Plan::weight(std::string name, Layout layout, const Sh
     }
   }
   if (!rows_.contains(name)) return std::nullopt;
-  const Entry& record = file_.records()[rows_.at(name)];
+  const RecordView& record = file_.records()[rows_.at(name)];
   if (const auto rule = file_.header().fact("layout:" + name); !rule.empty()) {
     layout = layout_from_rule(parse_split(rule), record.shape, shape, {"", rank, world_size});
   }
@@ -129,7 +129,7 @@ std::optional<Plan::Part> Plan::weight(std::string name, Layout layout, const Sh
   const auto size = static_cast<std::int64_t>(size_of(record.dtype));
   Part part{record.dtype,
             std::vector<std::byte>(static_cast<std::size_t>(element_count(shape) * size))};
-  for_each_stretch(*region, record.shape, [&](auto whole, auto local, auto count) {
+  for_each_contiguous_run(*region, record.shape, [&](auto whole, auto local, auto count) {
     const auto held = std::min<std::int64_t>(count, element_count(record.shape) - whole);
     if (held <= 0) return;  // Padding is zero.
     std::copy_n(file_.values(record).at(whole).data, held * size,
@@ -141,7 +141,7 @@ std::optional<Plan::Part> Plan::weight(std::string name, Layout layout, const Sh
 Substitutes::Substitutes(const std::filesystem::path& path) : file_(path) {
   file_.verify();
   for (std::size_t row = 0; row < file_.records().size(); ++row) {
-    const Entry& record = file_.records()[row];
+    const RecordView& record = file_.records()[row];
     const Call& call = file_.calls().at(static_cast<std::size_t>(record.call_row));
     rows_[{record.id, call.chunk, call.microbatch}] = row;
   }
@@ -153,7 +153,7 @@ std::optional<Substitutes> Substitutes::open(const std::filesystem::path& folder
   return std::filesystem::exists(path) ? std::optional(Substitutes(path)) : std::nullopt;
 }
 
-const Entry* Substitutes::find(const Call& call, const TensorId& id) const {
+const RecordView* Substitutes::find(const Call& call, const TensorId& id) const {
   const auto found = rows_.find({id, call.chunk, call.microbatch});
   return found == rows_.end() ? nullptr : &file_.records()[found->second];
 }

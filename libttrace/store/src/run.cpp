@@ -52,22 +52,22 @@ void write_run(const fs::path& folder, const Run& run) {
                          {"command", run.command},
                          {"steps", {run.steps.begin, run.steps.end}}};
   if (run.jitter) {
-    json["jitter"] = {{"seed", run.jitter->seed}, {"format", to_string(run.jitter->format)}};
+    json["jitter"] = {{"seed", run.jitter->seed}, {"format", to_string(run.jitter->dtype)}};
   }
   if (!run.weights_from.empty()) json["weights_from"] = run.weights_from;
   if (run.substitution != Substitution::none) {
-    json["substitution"] = run.substitution == Substitution::choices ? "choices" : "activations";
+    json["substitution"] = run.substitution == Substitution::routing ? "choices" : "activations";
   }
   if (run.without_dropout) json["without_dropout"] = true;
   if (!run.ops.empty()) json["ops"] = run.ops;
   if (run.stops) json["stops"] = true;
   // The checksum is of what a reader will see, in which bytes that are not UTF-8 are replaced.
   json = nlohmann::json::parse(json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
-  json["xxh3"] = seal_of(json.dump());
+  json["xxh3"] = json_checksum(json.dump());
   const std::string text = json.dump(2) + "\n";
-  if (std::ssize(text) > kLargestRunFile) {
+  if (std::ssize(text) > kMaxRunFileBytes) {
     throw Error(fmt::format("cannot write {}", (folder / kRunFile).string()),
-                {fmt::format("it would pass the limit of {} MiB", kLargestRunFile >> 20)},
+                {fmt::format("it would pass the limit of {} MiB", kMaxRunFileBytes >> 20)},
                 "put the command into a script");
   }
   write_text(folder / kRunFile, text);
@@ -75,7 +75,7 @@ void write_run(const fs::path& folder, const Run& run) {
 
 std::optional<Run> read_run(const fs::path& folder) {
   const fs::path path = folder / kRunFile;
-  const auto text = read_trace_json(path, kLargestRunFile);
+  const auto text = read_trace_json(path, kMaxRunFileBytes);
   if (!text) return std::nullopt;
   try {
     auto json = nlohmann::json::parse(*text);
@@ -85,7 +85,8 @@ std::optional<Run> read_run(const fs::path& folder) {
     }
     const std::string stored_checksum = json.at("xxh3");
     json.erase("xxh3");
-    if (stored_checksum != seal_of(json.dump())) throw std::runtime_error("it fails its checksum");
+    if (stored_checksum != json_checksum(json.dump()))
+      throw std::runtime_error("it fails its checksum");
     for (const auto& step : json.at("steps")) {
       if (!step.is_number_unsigned() || step > INT32_MAX)
         throw std::runtime_error("its steps are no range");
@@ -99,7 +100,7 @@ std::optional<Run> read_run(const fs::path& folder) {
             .stops = json.value("stops", false)};
     if (json.contains("substitution")) {
       const bool choices = json["substitution"] == "choices";
-      run.substitution = choices ? Substitution::choices : Substitution::activations;
+      run.substitution = choices ? Substitution::routing : Substitution::activations;
     }
     if (json.contains("jitter")) {
       const auto format = parse_dtype(json["jitter"].at("format").get<std::string>());

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "ttrace/error.h"
-#include "ttrace/shortfall.h"
+#include "ttrace/missing_steps.h"
 
 namespace ttrace {
 namespace {
@@ -34,7 +34,7 @@ fs::path step_path(const fs::path& folder, int step, int rank) {
 }
 
 bool is_trace_file(const std::string& name) {
-  return parse_name(name) || is_incomplete_mark(name) || name == kRunFile ||
+  return parse_name(name) || is_incomplete_marker(name) || name == kRunFile ||
          name == kCalibrationFile || name == kIsolatedCalibrationFile || name == kPlanFile ||
          name == std::string(kPlanFile) + ".part";
 }
@@ -105,7 +105,7 @@ std::vector<TraceFile> Trace::open(int step) const {
   const Listing& listing = steps_.at(step);
   std::vector<TraceFile> files;
   files.reserve(listing.finished.size());
-  const auto pool = std::make_shared<EntryPool>();
+  const auto pool = std::make_shared<RecordPool>();
   for (const int rank : listing.finished) files.emplace_back(step_path(folder_, step, rank), pool);
 
   // Without run.json, the first finished file says which run this is.

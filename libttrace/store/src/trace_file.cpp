@@ -14,14 +14,14 @@ namespace {
 namespace fs = std::filesystem;
 
 /// Records with the same values share their blocks. Returns how many blocks there are.
-std::int64_t number_blocks(std::vector<Entry>& records, const InputFile& file) {
-  std::unordered_map<std::int64_t, const Entry*> firsts;  // By offset.
+std::int64_t number_blocks(std::vector<RecordView>& records, const InputFile& file) {
+  std::unordered_map<std::int64_t, const RecordView*> firsts;  // By offset.
   firsts.reserve(records.size());
   std::int64_t blocks = 0;
   std::int64_t bytes = 0;
-  for (Entry& record : records) {
+  for (RecordView& record : records) {
     if (record.bytes() == 0) continue;
-    const Entry* first = firsts.try_emplace(record.offset, &record).first->second;
+    const RecordView* first = firsts.try_emplace(record.offset, &record).first->second;
     if (first == &record) {
       record.first_block = blocks;
       blocks += block_count(record);
@@ -37,7 +37,7 @@ std::int64_t number_blocks(std::vector<Entry>& records, const InputFile& file) {
 }  // namespace
 
 TraceFile::TraceFile(Header header, std::vector<Call> calls, std::span<const Record> records,
-                     std::shared_ptr<EntryPool> pool)
+                     std::shared_ptr<RecordPool> pool)
     : state_(std::make_shared<State>()) {
   state_->pool = std::move(pool);
   state_->header = std::move(header);
@@ -46,7 +46,7 @@ TraceFile::TraceFile(Header header, std::vector<Call> calls, std::span<const Rec
   for (const Record& record : records) state_->records.push_back(state_->pool->add(record));
 }
 
-TraceFile::TraceFile(fs::path path, std::shared_ptr<EntryPool> pool)
+TraceFile::TraceFile(fs::path path, std::shared_ptr<RecordPool> pool)
     : state_(std::make_shared<State>()) {
   State& state = *state_;
   state.path = std::move(path);
@@ -67,7 +67,7 @@ TraceFile::TraceFile(fs::path path, std::shared_ptr<EntryPool> pool)
   }
 }
 
-void TraceFile::hash_blocks(const Entry& record, Slice bytes) const {
+void TraceFile::hash_blocks(const RecordView& record, Slice bytes) const {
   for (auto block = (bytes.begin + kChecksumBlock - 1) / kChecksumBlock;
        block * kChecksumBlock < bytes.end; ++block) {
     const std::atomic_ref hash(
@@ -82,14 +82,14 @@ void TraceFile::hash_blocks(const Entry& record, Slice bytes) const {
 }
 
 void TraceFile::verify() const {
-  for (const Entry& record : records()) {
+  for (const RecordView& record : records()) {
     if (!record.missing.empty() || !has_values()) continue;
     std::uint64_t sum = record.bytes() == 0 ? values_checksum({}) : 0;
     for (std::int64_t block = 0; block < block_count(record); ++block) {
       const auto& hash = state_->hashes[static_cast<std::size_t>(record.first_block + block)];
       if (hash == kUnhashed) {
         const auto begin = block * kChecksumBlock;
-        expect_reading(std::min(kChecksumBlock, record.bytes() - begin));
+        announce_read(std::min(kChecksumBlock, record.bytes() - begin));
         hash_blocks(record, {begin, begin + 1});
       }
       sum += static_cast<std::uint64_t>(hash);

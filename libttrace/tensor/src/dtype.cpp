@@ -41,7 +41,7 @@ double epsilon(DType dtype) {
   return is_floating(dtype) ? std::ldexp(1.0, -dtype_info(dtype).mantissa) : 0.0;
 }
 
-double smallest_step(DType dtype) {
+double smallest_subnormal(DType dtype) {
   return std::ldexp(epsilon(dtype), dtype_info(dtype).min_exponent);
 }
 

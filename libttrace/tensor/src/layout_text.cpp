@@ -60,8 +60,8 @@ class Scanner {
     if (split.kind == Split::Kind::sliced && accept(",")) {
       split.sections.push_back(number(1));
       while (accept(":")) {
-        if (split.sections.size() == kMostSections)
-          fail(fmt::format("at most {} parts", kMostSections));
+        if (split.sections.size() == kMaxSections)
+          fail(fmt::format("at most {} parts", kMaxSections));
         split.sections.push_back(number(1));
       }
     }
@@ -111,7 +111,7 @@ Split parse_split(std::string_view text) {
 Layout parse_layout(std::string_view text) {
   Layout layout;
   for (Scanner scanner(text); !scanner.done();) {
-    if (layout.size() == kMostAxes) scanner.fail(fmt::format("at most {} axes", kMostAxes));
+    if (layout.size() == kMaxAxes) scanner.fail(fmt::format("at most {} axes", kMaxAxes));
     Coordinate at{.axis = scanner.until('[')};
     scanner.expect("[");
     at.index = scanner.number(0);

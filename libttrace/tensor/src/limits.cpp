@@ -18,7 +18,7 @@ void check_range(std::int64_t value, std::int64_t min, std::int64_t max, std::st
   if (value > max) refuse(fmt::format("{} is {}, past the limit of {}", what, value, max));
 }
 
-void check_text(const std::string& text, std::int64_t max = kLongestName) {
+void check_text(const std::string& text, std::int64_t max = kMaxNameBytes) {
   if (std::ssize(text) <= max) return;
   refuse(fmt::format("'{}...' has {} bytes, past the limit of {}", text.substr(0, 40), text.size(),
                      max));
@@ -26,35 +26,35 @@ void check_text(const std::string& text, std::int64_t max = kLongestName) {
 
 void check_coordinate(const Coordinate& at) {
   check_text(at.axis);
-  check_range(at.size, 1, kMostRanks, "the size of an axis");
+  check_range(at.size, 1, kMaxRanks, "the size of an axis");
   check_range(at.index, 0, at.size - 1, "the position on an axis");
 }
 
 void check_layout(const Layout& layout) {
-  check_range(std::ssize(layout), 0, kMostAxes, "the number of a layout's axes");
+  check_range(std::ssize(layout), 0, kMaxAxes, "the number of a layout's axes");
   std::int64_t parts = 1;
   for (const auto& [at, split] : layout) {
     check_coordinate(at);
     if (at.axis.starts_with(' ') || at.axis.find_first_of("[\0", 0, 2) != std::string::npos)
       refuse(fmt::format("'{}' cannot name an axis", at.axis));
-    check_range(split.dim, -kMostDims, kMostDims - 1, "the dim that a layout cuts");
-    check_range(std::ssize(split.sections), 0, kMostSections, "the number of fused parts");
+    check_range(split.dim, -kMaxDims, kMaxDims - 1, "the dim that a layout cuts");
+    check_range(std::ssize(split.sections), 0, kMaxSections, "the number of fused parts");
     if (split.kind == Split::Kind::zigzag && !split.sections.empty())
       refuse("a zigzag layout has no fused parts");
     for (const int section : split.sections)
       check_range(section, 1, INT32_MAX, "the size of a fused part");
     if (split.cuts()) parts *= at.size;
-    check_range(parts, 1, kMostRanks, "the number of a layout's parts");
+    check_range(parts, 1, kMaxRanks, "the number of a layout's parts");
   }
 }
 
 void check_shape(const Shape& shape) {
-  check_range(std::ssize(shape), 0, kMostDims, "the number of a tensor's dims");
+  check_range(std::ssize(shape), 0, kMaxDims, "the number of a tensor's dims");
   std::int64_t count = 1;
   for (const auto extent : shape) {
-    if (extent < 0 || extent > kMostElements / count) {
+    if (extent < 0 || extent > kMaxElements / count) {
       refuse(fmt::format("the shape {} is past the limit of {} elements", to_string(shape),
-                         kMostElements));
+                         kMaxElements));
     }
     count *= std::max<std::int64_t>(extent, 1);
   }
@@ -64,14 +64,14 @@ void check_shape(const Shape& shape) {
 
 void check_header(const Header& header) {
   check_range(header.step, 0, INT32_MAX - 1, "the step");
-  check_range(header.world_size, 1, kMostRanks, "the number of ranks");
+  check_range(header.world_size, 1, kMaxRanks, "the number of ranks");
   check_range(header.rank, 0, header.world_size - 1, "the rank");
-  check_range(std::ssize(header.axes), 0, kMostAxes, "the number of the mesh's axes");
+  check_range(std::ssize(header.axes), 0, kMaxAxes, "the number of the mesh's axes");
   std::ranges::for_each(header.axes, check_coordinate);
   check_text(header.run_id);
   for (const auto& [key, value] : header.facts) {
-    check_text(key, kLongestFact);
-    check_text(value, kLongestFact);
+    check_text(key, kMaxFactBytes);
+    check_text(value, kMaxFactBytes);
   }
 }
 
@@ -81,12 +81,12 @@ void check_calls(std::span<const Call> calls) {
   for (const Call& call : calls) {
     check_text(call.module);
     check_text(call.type);
-    check_range(call.index, 0, kMostRepeats - 1, "the number of a module's call");
-    check_range(call.microbatch, 0, kMostRepeats - 1, "the number of a microbatch");
-    check_range(call.chunk, 0, kMostChunks - 1, "the number of a pipeline chunk");
+    check_range(call.index, 0, kMaxRepeats - 1, "the number of a module's call");
+    check_range(call.microbatch, 0, kMaxRepeats - 1, "the number of a microbatch");
+    check_range(call.chunk, 0, kMaxChunks - 1, "the number of a pipeline chunk");
     check_range(call.parent, -1, std::ssize(depths) - 1, "the row of a call's parent");
     depths.push_back(call.parent < 0 ? 1 : depths[static_cast<std::size_t>(call.parent)] + 1);
-    check_range(depths.back(), 1, kDeepestCall, "the depth of a call");
+    check_range(depths.back(), 1, kMaxCallDepth, "the depth of a call");
   }
 }
 

@@ -16,7 +16,7 @@ class IncompleteMarker:
 
     def __init__(self, folder: Path, steps: Any) -> None:
         self._rank = world()[0]
-        self._path = Path(capture.new_incomplete_mark(folder, self._rank))
+        self._path = Path(capture.new_incomplete_marker(folder, self._rank))
         self._owner: int | None = os.getpid()
         try:
             self._path.touch()

@@ -22,7 +22,7 @@ struct Dropouts {
     for (const auto& [module, rate] : run.info().fused_dropout_rates)
       fused[rules.rename(module)] = rate;
     for (const Tensor* mask : run.tensors()) {
-      if (mask->id.role != Role::output || !mask->id.module.ends_with(kDropoutMark) ||
+      if (mask->id.role != Role::output || !mask->id.module.ends_with(kDropoutModule) ||
           !mask->missing().empty())
         continue;
       Drops& drops = masks[run.module_of(run.producer_of(*mask))];

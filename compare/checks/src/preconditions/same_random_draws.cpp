@@ -7,8 +7,8 @@ namespace {
 
 /// Whether the call, or one inside it, is a random draw that is not known to be the same in both.
 bool draws_unseen(const TensorResults& results, const RunGraph& run, const CallNode& call) {
-  if (call.module.ends_with(kRandomMark)) return true;
-  if (call.module.ends_with(kDropoutMark)) {
+  if (call.module.ends_with(kRandomModule)) return true;
+  if (call.module.ends_with(kDropoutModule)) {
     const TensorResult* mask = results.find({run.step(), call.module, call.index, Role::output});
     return mask == nullptr || mask->status != Status::matched;
   }

@@ -8,7 +8,7 @@ namespace ttrace {
 namespace {
 
 /// With fewer drops in common, two masks could be the same by chance.
-constexpr std::int64_t kFewestDrops = 16;
+constexpr std::int64_t kMinDrops = 16;
 /// Shards come by rank and microbatch, and those that share a sample lie near each other.
 constexpr std::size_t kNeighbours = 256;
 
@@ -31,7 +31,7 @@ void compare_shards(const CheckInput& in, const Tensor& inputs, const Tensor& ma
   const Shard& theirs = inputs.shards[b];
   if (ours.microbatch != theirs.microbatch || ours.record->shape != theirs.record->shape) return;
   const MaskAgreement masked = compare_masks(masks.shards[a], masks.shards[b]);
-  const bool same = masked.differing == 0 && masked.both_dropped >= kFewestDrops;
+  const bool same = masked.differing == 0 && masked.both_dropped >= kMinDrops;
   if (hold_other_tokens(in, ours, theirs)) {
     if (same) checked.notes = {Evidence{"ranks-share-masks"}};
     return;
@@ -61,7 +61,7 @@ CheckResult check_dropout_masks(const CheckInput& in, Turn turn) {
   CheckResult checked;
   if (turn != Turn::dropout_masks) return checked;
   for (const Tensor* masks : in.candidate.tensors()) {
-    if (masks->id.role != Role::output || !masks->id.module.ends_with(kDropoutMark)) continue;
+    if (masks->id.role != Role::output || !masks->id.module.ends_with(kDropoutModule)) continue;
     TensorId id = masks->id;
     id.role = Role::input;
     const Tensor* inputs = in.candidate.find(id);

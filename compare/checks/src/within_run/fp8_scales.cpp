@@ -38,7 +38,7 @@ std::set<int> ranks_with_other_scales(const CheckInput& in, const TensorResult& 
 
 /// One scale can lack its last digits by chance, but not all of one name.
 std::vector<Finding> rounded_scales(const CheckInput& in) {
-  constexpr std::size_t kFewest = 4;
+  constexpr std::size_t kMinCount = 4;
   std::map<std::string, std::vector<const TensorResult*>> by_name;
   for (const TensorResult& result : in.results.all) {
     if (result.comparison && is_scale_buffer(in, result.id()) &&
@@ -50,7 +50,7 @@ std::vector<Finding> rounded_scales(const CheckInput& in) {
     return scale->statistics().error < 0.25 && narrower_dtype(in.executor, *scale->pair.candidate);
   };
   for (const auto& [name, scales] : by_name) {
-    if (scales.size() < kFewest || !std::ranges::all_of(scales, rounded)) continue;
+    if (scales.size() < kMinCount || !std::ranges::all_of(scales, rounded)) continue;
     Finding finding = finding_on(scales[0]->id(), Phase::setup, scales[0]->comparison.value());
     finding.cause = Cause::low_precision;
     finding.tensors = static_cast<int>(scales.size());

@@ -20,7 +20,7 @@ Explanation first_cause(const Symptom& symptom) {
 Finding explain(const CheckInput& in, const TensorResult& failed) {
   const TensorId& id = failed.id();
   Finding finding = finding_on(id, failed.phase, failed.comparison.value());
-  if (id.module.ends_with(kChoiceMark) && id.role == Role::output) {
+  if (id.module.ends_with(kTopkModule) && id.role == Role::output) {
     const Statistics& s = failed.statistics();
     finding.evidence = {
         Evidence{"other-topk", {{"differing", s.differing_rows}, {"rows", s.rows}}}};

@@ -8,8 +8,8 @@
 namespace ttrace {
 namespace {
 
-constexpr std::size_t kMostPermuted = 16;
-constexpr int kMostOtherLayers = 64;
+constexpr std::size_t kMaxPermuted = 16;
+constexpr int kMaxOtherLayers = 64;
 
 /// For each tile, the tile whose values fit there best. Empty if that is no permutation.
 std::vector<std::size_t> best_order(const Symptom& symptom) {
@@ -22,7 +22,7 @@ std::vector<std::size_t> best_order(const Symptom& symptom) {
                     tile.flat == assembly.tiles[0].flat;
            });
   };
-  if (count < 2 || count > kMostPermuted || !std::ranges::all_of(assemblies, interchangeable))
+  if (count < 2 || count > kMaxPermuted || !std::ranges::all_of(assemblies, interchangeable))
     return {};
   std::vector<std::size_t> order;
   for (std::size_t place = 0; place < count; ++place) {
@@ -75,7 +75,7 @@ const Tensor* other_layer(const Symptom& symptom) {
     if (other == symptom.pair.reference || kind_of(to_string(other->id)) != kind ||
         !other->missing().empty())
       continue;
-    if (++tried > kMostOtherLayers) break;
+    if (++tried > kMaxOtherLayers) break;
     TensorPair pair = symptom.pair;
     pair.reference = other;
     if (passes(symptom.in.aligner.compare(pair, symptom.result.layout()))) return other;

@@ -7,7 +7,7 @@
 namespace ttrace {
 namespace {
 
-constexpr std::size_t kMostReplicas = 16;
+constexpr std::size_t kMaxReplicas = 16;
 
 Alignment with_replicas_summed(Alignment alignment, std::span<const double> weights) {
   for (Assembly& assembly : alignment.candidate) {
@@ -26,7 +26,7 @@ Alignment with_replicas_summed(Alignment alignment, std::span<const double> weig
 /// Empty if there are too few or too many replicas.
 std::vector<double> best_weights(const Symptom& symptom) {
   const std::size_t count = most_replicas(symptom.alignment.candidate);
-  if (count < 2 || count > kMostReplicas) return {};
+  if (count < 2 || count > kMaxReplicas) return {};
   const auto size = static_cast<Eigen::Index>(count);
   const auto measured = [&](Eigen::Index i, Eigen::Index j) {
     std::vector<double> weights(count);

@@ -13,7 +13,7 @@ namespace ttrace {
 class HeldValues {
  public:
   /// How many bytes of copies may stay for later use.
-  static constexpr std::int64_t kMostCopied = std::int64_t{128} << 20;
+  static constexpr std::int64_t kMaxCopied = std::int64_t{128} << 20;
 
   /// Exchanges the tables of each rank's step and returns them by rank. A collective.
   [[nodiscard]] std::vector<TraceFile> add_step(HeldStep own, Communicator& communicator);
@@ -22,11 +22,11 @@ class HeldValues {
   void forget_earlier() { earlier_.clear(); }
 
   /// The ranks that have these very values, in order.
-  [[nodiscard]] const std::vector<int>& holders(const Entry& record) const;
+  [[nodiscard]] const std::vector<int>& holders(const RecordView& record) const;
   /// Null unless this rank holds the values or a copy.
-  [[nodiscard]] const std::byte* find(const Entry& record) const;
+  [[nodiscard]] const std::byte* find(const RecordView& record) const;
   /// Gives every rank a copy, unless all have one. A collective.
-  void share(const Entry& record);
+  void share(const RecordView& record);
   /// Drops the copies if they are too many. All ranks call it at the same points.
   void trim();
 
@@ -37,7 +37,7 @@ class HeldValues {
     std::shared_ptr<const std::byte> own;
   };
 
-  [[nodiscard]] const Held& held(const Entry& record) const;
+  [[nodiscard]] const Held& held(const RecordView& record) const;
 
   Communicator* communicator_ = nullptr;  ///< The latest step's.
   std::map<Key, Held> latest_;

@@ -58,6 +58,4 @@ class TileIntersection {
 /// A tile that holds all of a whole, and no values.
 [[nodiscard]] Tile whole_tile(const Shape& shape);
 
-
-
 }  // namespace ttrace

@@ -9,7 +9,7 @@ namespace ttrace {
 
 /// What one rank stored of a tensor in one microbatch.
 struct Shard {
-  const Entry* record = nullptr;
+  const RecordView* record = nullptr;
   const TraceFile* file = nullptr;
   HeldValues* held = nullptr;  ///< In the live check, where the file has no values.
   int rank = 0;

@@ -35,4 +35,7 @@ struct Sums {
 /// The same for values that are already widened, all in double precision.
 [[nodiscard]] Sums difference(std::span<const double> reference, std::span<const double> candidate);
 
+/// Converts the first `out.size()` values. Exact, except for integers beyond 2^53.
+void widen(Values values, std::span<double> out);
+
 }  // namespace ttrace

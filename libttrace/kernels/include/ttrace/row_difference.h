@@ -16,7 +16,7 @@ struct Addend {
 /// An optimizer moment of both runs, indexed like the operands. An element is compared only if its
 /// moments satisfy |scale * candidate - reference| <= agreement * |reference|, or if the
 /// candidate's own value is not finite.
-struct GuidePair {
+struct MomentPair {
   Values reference;
   Values candidate;
   double scale = 1;
@@ -27,7 +27,7 @@ struct GuidePair {
 struct Operands {
   std::span<const Addend> reference;
   std::span<const Addend> candidate;
-  std::span<const GuidePair> guides;
+  std::span<const MomentPair> moments;
   std::optional<DType> round_reference;  ///< The reference's sum is first rounded to this dtype.
   /// Skips fill values: elements where both sides are at least this, or both at most its negative.
   std::optional<double> fill_limit;
@@ -51,14 +51,14 @@ struct RunTotal {
 ///
 /// Non-finite values count as in `difference`. So do masks and the largest integers, if the
 /// operands are ones that `difference` could take: a single addend on each side, the reference's of
-/// weight 1, with neither guides nor rounding. On one kind of processor, the result depends only on
-/// the values and on where the run begins and ends. Thread-safe.
+/// weight 1, with neither moments nor rounding. On one kind of processor, the result depends only
+/// on the values and on where the run begins and ends. Thread-safe.
 RunTotal add_row_differences(const Operands& operands, const RowRun& run, std::span<Sums> rows);
 
 /// Whether none of the values is NaN or infinite.
 [[nodiscard]] bool all_finite(Values values, std::int64_t count);
 
 /// Whether `round_to(dtype, value) == value` holds for all values.
-[[nodiscard]] bool fits_format(Values values, std::int64_t count, DType dtype);
+[[nodiscard]] bool is_representable(Values values, std::int64_t count, DType dtype);
 
 }  // namespace ttrace

@@ -41,7 +41,7 @@ class InputFile {
                                                          std::int64_t max_bytes);
 
 /// The checksum that a JSON file of a trace stores beside its content, in hexadecimal.
-[[nodiscard]] std::string seal_of(const std::string& content);
+[[nodiscard]] std::string json_checksum(const std::string& content);
 
 /// The errors for a trace's file that is damaged, and for one in a newer format.
 [[nodiscard]] Error damaged_file(const std::filesystem::path& path, std::string evidence);

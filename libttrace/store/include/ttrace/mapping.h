@@ -25,9 +25,9 @@ class Mapping {
 /// Call this before each read of mapped bytes. Mapped pages count towards the process's resident
 /// memory, so once they pass 96 MiB this drops those of all mappings with `MADV_DONTNEED`.
 /// Addresses stay valid. Thread-safe.
-void expect_reading(std::int64_t bytes);
+void announce_read(std::int64_t bytes);
 
-/// The total that this process has passed to `expect_reading`.
+/// The total that this process has passed to `announce_read`.
 [[nodiscard]] std::int64_t bytes_read();
 
 }  // namespace ttrace

@@ -65,8 +65,8 @@ class Substitutes {
   [[nodiscard]] static std::optional<Substitutes> open(const std::filesystem::path& folder,
                                                        int step, int rank);
 
-  [[nodiscard]] const Entry* find(const Call& call, const TensorId& id) const;
-  [[nodiscard]] Values values(const Entry& record) const { return file_.values(record); }
+  [[nodiscard]] const RecordView* find(const Call& call, const TensorId& id) const;
+  [[nodiscard]] Values values(const RecordView& record) const { return file_.values(record); }
 
  private:
   explicit Substitutes(const std::filesystem::path& path);
@@ -78,7 +78,7 @@ class Substitutes {
 /// Calls `visit(offset in the whole, offset in the shard, count)` for each run of elements that
 /// is contiguous in both.
 template <typename Visit>
-void for_each_stretch(const Region& region, const Shape& whole, Visit visit) {
+void for_each_contiguous_run(const Region& region, const Shape& whole, Visit visit) {
   if (region.empty()) return visit(std::int64_t{0}, std::int64_t{0}, std::int64_t{1});
   std::int64_t local = 0;
   const auto walk = [&](const auto& self, std::size_t dim, std::int64_t base) -> void {

@@ -25,13 +25,13 @@ struct Steps {
 struct Jitter {
   std::uint64_t seed = 0;
   /// The noise is at least this dtype's epsilon, even for a tensor of a more precise dtype.
-  DType format = DType::f64;
+  DType dtype = DType::f64;
 };
 
 /// Which of a job's tensors are replaced by the reference's while it runs.
 enum class Substitution : std::uint8_t {
   none,
-  choices,      ///< The results of top-k ops, such as a router's.
+  routing,      ///< The results of top-k ops, such as a router's.
   activations,  ///< Those, and every module's inputs and outputs and their gradients.
 };
 

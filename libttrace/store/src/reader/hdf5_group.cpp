@@ -141,7 +141,7 @@ class LinkTree {
   }
 
   void add_node(std::uint64_t address, std::uint64_t records, std::uint64_t level) {
-    if (links_.size() + records > kMostRows) throw Failure("its datasets are past the limit");
+    if (links_.size() + records > kMaxRows) throw Failure("its datasets are past the limit");
     const std::string node = source_.read_checked(
         address,
         kNodeOverhead + (records * kLinkRecordSize) + ((records + 1) * pointer_size(level)),
@@ -175,7 +175,7 @@ std::vector<Link> read_symbol_table(Source& source, const Object& group) {
   if (!heap.take(8).starts_with("HEAP")) fail_at(group.heap);
   const auto size = heap.number(8);
   heap.take(8);  // Its free list.
-  if (size > std::uint64_t{16} * kMostRows) fail_at(group.heap);
+  if (size > std::uint64_t{16} * kMaxRows) fail_at(group.heap);
   const std::string names = source.read(heap.number(8), size);
 
   std::vector<Link> links;
@@ -186,14 +186,14 @@ std::vector<Link> read_symbol_table(Source& source, const Object& group) {
     const bool leaf = start.starts_with("SNOD");
     if (!leaf && !start.starts_with("TREE")) fail_at(address);
     const auto count = Cursor(std::string_view(start).substr(6)).number(2);
-    if (links.size() + nodes.size() > kMostRows) throw Failure("its datasets are past the limit");
+    if (links.size() + nodes.size() > kMaxRows) throw Failure("its datasets are past the limit");
     // An inner node first points to its two siblings.
     const std::string entries = source.read(address + (leaf ? 8 : 24), count * (leaf ? 40 : 16));
     for (Cursor in(entries); in.left() > 0;) {
       const auto name_offset = std::min(in.number(8), size);
       const auto target = in.number(8);
       if (leaf) {
-        const auto name = Cursor(std::string_view(names).substr(name_offset, kLongestName)).text();
+        const auto name = Cursor(std::string_view(names).substr(name_offset, kMaxNameBytes)).text();
         if (Cursor(in.take(24)).number(4) == kSoftLink) refuse_link(name);
         links.push_back({std::string(name), target});
       } else {

@@ -154,15 +154,15 @@ std::vector<hdf5::Extent> read_extents(hdf5::Source& source, const hdf5::Link& g
 
 /// Checks that each tensor lies in the dataset that the index names. `h5repack` moves datasets and
 /// leaves the index as it was, so the tensors of a dataset that has moved get new offsets.
-void locate_values(std::vector<Entry>& records, const Table::Column& dataset,
+void locate_values(std::vector<RecordView>& records, const Table::Column& dataset,
                    std::span<const hdf5::Extent> extents) {
-  const auto require = [](bool holds, const Entry& record) {
+  const auto require = [](bool holds, const RecordView& record) {
     if (holds) return;
     throw Failure(fmt::format("its index and its datasets disagree on {}", to_string(record.id)));
   };
   std::vector<Slice> indexed(extents.size(), {INT64_MAX, 0});  // What each one's tensors span.
   for (std::size_t row = 0; row < records.size(); ++row) {
-    Entry& record = records[row];
+    RecordView& record = records[row];
     const auto number = static_cast<std::size_t>(dataset.number(row));
     require(number < extents.size() || !record.missing.empty(), record);
     if (record.bytes() == 0) record.offset = 0;
@@ -182,7 +182,7 @@ void locate_values(std::vector<Entry>& records, const Table::Column& dataset,
   }
 }
 
-StepTables read_tables(hdf5::Source& source, const hdf5::Object& root, EntryPool& pool) {
+StepTables read_tables(hdf5::Source& source, const hdf5::Object& root, RecordPool& pool) {
   const auto links = hdf5::read_links(source, root);
   const auto link = [&](std::string_view name) -> const hdf5::Link& {
     const auto found = std::ranges::find(links, name, &hdf5::Link::name);
@@ -209,7 +209,7 @@ StepTables read_tables(hdf5::Source& source, const hdf5::Object& root, EntryPool
 
 }  // namespace
 
-StepTables read_step(const InputFile& file, EntryPool& pool) {
+StepTables read_step(const InputFile& file, RecordPool& pool) {
   std::uint64_t format = 0;
   try {
     hdf5::Source source(file);

@@ -26,9 +26,9 @@ Table::Table(Source& source, const Link& link) : name_(link.name) {
   if (!dataset.values) fail("is no dataset");
   read_columns(Cursor(dataset.type));
   rows_ = dataset.elements;
-  if (rows_ > kMostRows || rows_ * row_size_ > kLargestTable) {
+  if (rows_ > kMaxRows || rows_ * row_size_ > kMaxTableBytes) {
     fail(fmt::format("has {} rows of {} bytes, past the limit of {} rows or {} GiB", rows_,
-                     row_size_, kMostRows, kLargestTable >> 30));
+                     row_size_, kMaxRows, kMaxTableBytes >> 30));
   }
   checksummed_ = dataset.checksummed;
   if (rows_ * row_size_ != dataset.values->size) fail("is not as large as its rows");
@@ -52,7 +52,7 @@ void Table::read_columns(Cursor type) {
     const bool big_endian = (type.number(3) & 1) != 0;
     column.size = type.number(4);
     column.is_text = of_class == kTextClass;
-    const bool plain = column.is_text ? column.size <= kLongestFact
+    const bool plain = column.is_text ? column.size <= kMaxFactBytes
                                       : of_class == kIntegerClass && !big_endian &&
                                             column.size == sizeof(std::int64_t);
     if (!plain || column.offset + column.size > row_size_) fail("has an unknown type of column");

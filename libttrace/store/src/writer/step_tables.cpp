@@ -51,10 +51,10 @@ void write_table(hid_t file, const char* name, std::initializer_list<ColumnBytes
   const hsize_t rows = columns.begin()->cells.size();
   std::size_t row_size = 0;
   for (const ColumnBytes& field : columns) row_size += field.width;
-  if (rows > kMostRows || rows * row_size > kLargestTable) {
+  if (rows > kMaxRows || rows * row_size > kMaxTableBytes) {
     throw Error(
         fmt::format("the table '{}' has {} rows of {} bytes, past the limit of {} rows or {} GiB",
-                    name, rows, row_size, kMostRows, kLargestTable >> 30),
+                    name, rows, row_size, kMaxRows, kMaxTableBytes >> 30),
         {}, "capture less, with include=, exclude= or level=");
   }
 

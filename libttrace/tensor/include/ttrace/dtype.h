@@ -35,7 +35,7 @@ enum class DType : std::uint8_t {
 /// The gap between 1 and the next number; 0 for integers.
 [[nodiscard]] double epsilon(DType dtype);
 /// The smallest subnormal number; 0 for integers.
-[[nodiscard]] double smallest_step(DType dtype);
+[[nodiscard]] double smallest_subnormal(DType dtype);
 /// The largest finite number of a floating-point dtype.
 [[nodiscard]] double largest(DType dtype);
 /// The one with the larger epsilon.
@@ -58,9 +58,6 @@ struct Values {
     return {data + (index * static_cast<std::int64_t>(size_of(dtype))), dtype};
   }
 };
-
-/// Converts the first `out.size()` values. Exact, except for integers beyond 2^53.
-void widen(Values values, std::span<double> out);
 
 /// Rounds the values to a dtype, which must not be FP8, and returns their bytes.
 [[nodiscard]] std::vector<std::byte> narrow(std::span<const double> values, DType dtype);

@@ -43,18 +43,19 @@ struct TensorId {
 };
 
 /// Pseudo-modules: ops that are recorded like calls, as children of the module that ran them.
-inline constexpr std::string_view kChoiceMark = "<topk>";
-inline constexpr std::string_view kDropoutMark = "<dropout>";
-inline constexpr std::string_view kRandomMark =
+inline constexpr std::string_view kTopkModule = "<topk>";
+inline constexpr std::string_view kDropoutModule = "<dropout>";
+inline constexpr std::string_view kRandomModule =
     "<random>";  ///< Other RNG use; no values are stored.
-inline constexpr std::string_view kOpMark = "<op>";
-inline constexpr std::string_view kBackwardOpMark = "<backward op>";
+inline constexpr std::string_view kOpModule = "<op>";
+inline constexpr std::string_view kBackwardOpModule = "<backward op>";
 
 [[nodiscard]] inline bool is_op(std::string_view call) {
-  return call.ends_with(kOpMark) || call.ends_with(kBackwardOpMark);
+  return call.ends_with(kOpModule) || call.ends_with(kBackwardOpModule);
 }
-[[nodiscard]] inline bool is_mark(std::string_view call) {
-  return call.ends_with(kChoiceMark) || call.ends_with(kDropoutMark) || call.ends_with(kRandomMark);
+[[nodiscard]] inline bool is_pseudo_module(std::string_view call) {
+  return call.ends_with(kTopkModule) || call.ends_with(kDropoutModule) ||
+         call.ends_with(kRandomModule);
 }
 
 /// Joins the parts of a dotted name, either of which may be empty.

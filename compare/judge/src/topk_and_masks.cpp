@@ -64,7 +64,7 @@ void judge_topk(JudgeState& state, TensorResult& choice, const TensorResult& sco
 
 }  // namespace
 
-std::optional<NotJudged> judge_mark(JudgeState& state, TensorResult& result) {
+std::optional<NotJudged> judge_topk_or_mask(JudgeState& state, TensorResult& result) {
   TensorId id = result.id();
   id.role = Role::input;
   const TensorResult* input = state.results.find(id);
@@ -75,7 +75,7 @@ std::optional<NotJudged> judge_mark(JudgeState& state, TensorResult& result) {
   }
   if (!result.comparison) return NotJudged{Status::excused, Evidence{"input-not-aligned"}};
   const Statistics& s = result.statistics();
-  if (id.module.ends_with(kDropoutMark)) {
+  if (id.module.ends_with(kDropoutModule)) {
     if (s.error <= kSameMask) return std::nullopt;
     if (state.results.first_other_mask == nullptr) state.results.first_other_mask = &result;
     return NotJudged{Status::excused, Evidence{"other-mask"}};

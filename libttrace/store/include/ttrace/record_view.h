@@ -6,9 +6,9 @@
 
 namespace ttrace {
 
-/// A read-only `Record`. A step can have millions, so the fields that repeat are interned in an
-/// `EntryPool`.
-struct Entry {
+/// A read-only `Record`. A step can have millions, so the fields that repeat are interned in a
+/// `RecordPool`.
+struct RecordView {
   const TensorId& id;
   const Shape& shape;
   const Layout& layout;
@@ -32,14 +32,14 @@ struct Entry {
 
 /// Interns each id, shape, layout and list of calls for the files of a step. For one
 /// thread at a time; what it has handed out may be read from any.
-class EntryPool {
+class RecordPool {
  public:
-  EntryPool();
-  EntryPool(const EntryPool&) = delete;
-  EntryPool& operator=(const EntryPool&) = delete;
-  ~EntryPool();
+  RecordPool();
+  RecordPool(const RecordPool&) = delete;
+  RecordPool& operator=(const RecordPool&) = delete;
+  ~RecordPool();
 
-  [[nodiscard]] Entry add(const Record& record);
+  [[nodiscard]] RecordView add(const Record& record);
   [[nodiscard]] const std::vector<Call>& add(std::vector<Call> calls);
 
  private:

@@ -1,4 +1,4 @@
-#include "ttrace/shortfall.h"
+#include "ttrace/missing_steps.h"
 
 #include <fmt/format.h>
 
@@ -28,7 +28,7 @@ std::vector<std::string> read_marker(const fs::path& marker) {
 
 }  // namespace
 
-std::optional<Steps> asked_steps(const Trace& trace) {
+std::optional<Steps> requested_steps(const Trace& trace) {
   if (const auto& run = trace.run()) return run->steps;
   for (const int step : trace.steps()) {
     const fs::path path = step_path(trace.folder(), step, 0);
@@ -39,19 +39,19 @@ std::optional<Steps> asked_steps(const Trace& trace) {
   return std::nullopt;
 }
 
-fs::path new_incomplete_mark(const fs::path& folder, int rank) {
+fs::path new_incomplete_marker(const fs::path& folder, int rank) {
   return folder / fmt::format("{}{}-{}.txt", kMarkerPrefix, rank, new_run_id());
 }
 
-bool is_incomplete_mark(std::string_view name) {
+bool is_incomplete_marker(std::string_view name) {
   return name.starts_with(kMarkerPrefix) && name.ends_with(".txt");
 }
 
-std::optional<Problem> marked_incomplete(const fs::path& folder) {
+std::optional<Problem> incomplete_marker_problem(const fs::path& folder) {
   std::set<fs::path> markers;
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(folder, ignored)) {
-    if (is_incomplete_mark(entry.path().filename().string())) markers.insert(entry.path());
+    if (is_incomplete_marker(entry.path().filename().string())) markers.insert(entry.path());
   }
   if (markers.empty()) return std::nullopt;
   return Problem{

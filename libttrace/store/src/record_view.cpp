@@ -1,4 +1,4 @@
-#include "ttrace/entry.h"
+#include "ttrace/record_view.h"
 
 #include <bit>
 #include <set>
@@ -6,7 +6,7 @@
 
 namespace ttrace {
 
-Record Entry::record() const {
+Record RecordView::record() const {
   return {.id = id,
           .call_row = call_row,
           .dtype = dtype,
@@ -20,7 +20,7 @@ Record Entry::record() const {
           .checksum = checksum};
 }
 
-struct EntryPool::State {
+struct RecordPool::State {
   /// Compares bit patterns, because NaN is unordered.
   struct NumberBefore {
     bool operator()(const std::optional<double>& a, const std::optional<double>& b) const {
@@ -40,11 +40,11 @@ struct EntryPool::State {
   std::set<std::vector<Call>> calls;
 };
 
-EntryPool::EntryPool() : state_(std::make_unique<State>()) {}
+RecordPool::RecordPool() : state_(std::make_unique<State>()) {}
 
-EntryPool::~EntryPool() = default;
+RecordPool::~RecordPool() = default;
 
-Entry EntryPool::add(const Record& record) {
+RecordView RecordPool::add(const Record& record) {
   const Slice range = record.stored();
   return {.id = *state_->ids.insert(record.id).first,
           .shape = *state_->shapes.insert(record.shape).first,
@@ -60,7 +60,7 @@ Entry EntryPool::add(const Record& record) {
           .flat = range != Slice{0, element_count(record.shape)}};
 }
 
-const std::vector<Call>& EntryPool::add(std::vector<Call> calls) {
+const std::vector<Call>& RecordPool::add(std::vector<Call> calls) {
   return *state_->calls.insert(std::move(calls)).first;
 }
 
