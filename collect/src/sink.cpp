@@ -3,20 +3,6 @@
 #include <algorithm>
 
 namespace ttrace {
-namespace {
-
-std::uint64_t hash_blocks(std::span<const std::byte> bytes, std::int64_t offset) {
-  std::uint64_t sum = 0;
-  do {
-    const auto size = std::min<std::size_t>(bytes.size(), kChecksumBlock);
-    sum += block_checksum(bytes.first(size), offset / kChecksumBlock);
-    bytes = bytes.subspan(size);
-    offset += kChecksumBlock;
-  } while (!bytes.empty());
-  return sum;
-}
-
-}  // namespace
 
 std::uint64_t Sink::copy_piece(const ByteSource& source, std::int64_t offset,
                                std::span<std::byte> out) {
@@ -25,12 +11,12 @@ std::uint64_t Sink::copy_piece(const ByteSource& source, std::int64_t offset,
   } else if (!out.empty()) {
     source.read(offset, out);
   }
-  return hash_blocks(out, offset);
+  return values_checksum(out, offset);
 }
 
 std::uint64_t Sink::hash(const ByteSource& source, std::int64_t begin, std::int64_t end) {
   if (source.in_place != nullptr)
-    return hash_blocks({source.in_place + begin, source.in_place + end}, begin);
+    return values_checksum({source.in_place + begin, source.in_place + end}, begin);
   std::uint64_t sum = 0;
   do {
     const auto size = static_cast<std::size_t>(std::min(end - begin, kPieceBytes));

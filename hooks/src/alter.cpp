@@ -86,8 +86,8 @@ at::Tensor Alterations::jittered(const Call& call, const TensorId& id, const at:
   const auto seed = seed_of(*jitter_, call, id);
   at::Tensor copy = noisy(output, amplitude(false), seed);
   if (copy.grad_fn()) {
-    change_gradient(copy, [noisy, width = amplitude(true), seed](const at::Tensor& gradient) {
-      return noisy(gradient, width, ~seed);
+    before_node(copy, [noisy, width = amplitude(true), seed](at::Tensor& gradient) {
+      gradient = noisy(gradient, width, ~seed);
     });
   }
   return copy;

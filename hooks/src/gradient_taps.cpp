@@ -14,22 +14,16 @@ namespace {
 namespace autograd = torch::autograd;
 using autograd::variable_list;
 
-template <typename Function>
 struct PreHook : autograd::FunctionPreHook {
-  explicit PreHook(Function f) : function(std::move(f)) {}
-  variable_list operator()(const variable_list& gradients) override { return function(gradients); }
-  Function function;
-};
+  std::size_t slot = 0;
+  std::function<void(at::Tensor&)> function;
 
-/// Calls `function(gradient)` before the tensor's node runs, and lets it replace the gradient.
-template <typename Function>
-void before_node(const at::Tensor& tensor, Function function) {
-  auto hook = [function = std::move(function), slot = tensor.output_nr()](variable_list gradients) {
+  variable_list operator()(const variable_list& incoming) override {
+    variable_list gradients = incoming;
     if (gradients.at(slot).defined()) function(gradients[slot]);
     return gradients;
-  };
-  tensor.grad_fn()->add_pre_hook(std::make_unique<PreHook<decltype(hook)>>(std::move(hook)));
-}
+  }
+};
 
 /// Whether the node was made since `first_node`. `AccumulateGrad` nodes all have the highest
 /// number. Sequence numbers are per thread, and a GPU recomputes on one of autograd's threads.
@@ -142,10 +136,11 @@ bool made_since(const at::Tensor& tensor, std::uint64_t first_node) {
   return c10::GradMode::is_enabled() && is_new(tensor.grad_fn().get(), first_node);
 }
 
-void change_gradient(const at::Tensor& tensor,
-                     std::function<at::Tensor(const at::Tensor&)> change) {
-  before_node(tensor,
-              [change = std::move(change)](at::Tensor& gradient) { gradient = change(gradient); });
+void before_node(const at::Tensor& tensor, std::function<void(at::Tensor&)> function) {
+  auto hook = std::make_unique<PreHook>();
+  hook->slot = static_cast<std::size_t>(tensor.output_nr());
+  hook->function = std::move(function);
+  tensor.grad_fn()->add_pre_hook(std::move(hook));
 }
 
 std::shared_ptr<GradientTaps::Tap> GradientTaps::add_tap(Watch watch) {

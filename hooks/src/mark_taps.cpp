@@ -80,12 +80,10 @@ OpObserver::After MarkTaps::before(const OpObserver::Op& op) {
   if (op.name == "aten::copy_") note_cast(op.arguments[0].toTensor(), op.arguments[1].toTensor());
   if (!tf32_ && may_use_tf32(op)) tf32_ = true;
   if (!op.outermost) return {};
-  if (is_nonsmooth(op)) {
-    const auto call = state_.log.current();
-    add_fact("kink:" + (call ? call->call.module : ""), std::string(op.name));
-  }
-  const bool is_choice = op.name == "aten::topk" || op.name == "aten::argmax";
   const auto parent = state_.log.current();
+  if (is_nonsmooth(op))
+    add_fact("kink:" + (parent ? parent->call.module : ""), std::string(op.name));
+  const bool is_choice = op.name == "aten::topk" || op.name == "aten::argmax";
   if (!parent) return {};
   const double fused_rate = fused_dropout_rate(op);
   if (!is_choice && !is_dropout(op) && fused_rate == 0 && !is_random(op)) return {};
@@ -165,7 +163,7 @@ OpObserver::After MarkTaps::record_choice(const OpObserver::Op& op, const CallLo
 
 /// The mask is 1 where an element was kept, -1 where it was dropped, and 0 where it was 0 before.
 OpObserver::After MarkTaps::record_dropout(const at::Tensor& input, const CallLog::Entry& parent) {
-  const auto mark = state_.log.add_leaf(parent, kDropoutModule, source_line_());
+  const auto mark = state_.log.add_leaf(parent, kDropoutModule, state_.source_line());
   if (state_.collector == nullptr) return {};
   const LocalTensor local = to_local(input, state_.unwrap);
   state_.collector->add(state_.record_of(mark, Role::input, ""), local);

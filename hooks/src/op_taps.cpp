@@ -18,7 +18,7 @@ std::optional<OpTaps::Origin> OpTaps::forward_origin(const OpObserver::Op& op) c
     if (call) call->call.module.clear();
   }
   if (!call || !modules_.contains(call->call.module)) return std::nullopt;
-  return Origin{*call, source_line_()};
+  return Origin{*call, state_.source_line()};
 }
 
 std::optional<OpTaps::Origin> OpTaps::backward_origin() const {
@@ -31,7 +31,7 @@ std::optional<OpTaps::Origin> OpTaps::backward_origin() const {
   }
   // A Python autograd function has source lines of its own. Built-in nodes' names end in a digit.
   if (origin && node->name().ends_with("Backward")) {
-    if (auto line = source_line_(); !line.empty()) origin->line = std::move(line);
+    if (auto line = state_.source_line(); !line.empty()) origin->line = std::move(line);
   }
   return origin;
 }
@@ -58,7 +58,7 @@ void OpTaps::note_call(const std::string& child) {
   if (torch::autograd::get_current_graph_task_id() != -1) return;  // A recomputation.
   const auto parent = state_.log.current();
   if (parent && modules_.contains(parent->call.module))
-    state_.log.add_leaf(*parent, kOpModule, "call " + child + "\n" + source_line_());
+    state_.log.add_leaf(*parent, kOpModule, "call " + child + "\n" + state_.source_line());
 }
 
 /// A tensor's path is "position@storage", so that an in-place change can be followed.

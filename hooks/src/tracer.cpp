@@ -13,12 +13,14 @@
 namespace ttrace {
 namespace {
 
+constexpr std::int64_t kMaxQueuedBytes = std::int64_t{256} << 20;
+
 std::unique_ptr<Collector> open_collector(const Tracer::Options& options) {
   if (!options.run.steps.contains(options.step)) return nullptr;
   if (!options.folder)
     return std::make_unique<Collector>(std::make_unique<MemorySink>(options.max_held_bytes));
   return std::make_unique<Collector>(std::make_unique<BackgroundWriter>(
-      step_path(*options.folder, options.step, options.rank), options.max_queued_bytes));
+      step_path(*options.folder, options.step, options.rank), kMaxQueuedBytes));
 }
 
 }  // namespace
@@ -31,10 +33,11 @@ Tracer::Tracer(Options options)
                        ? std::nullopt
                        : Substitutes::open(*options_.folder, options_.step, options_.rank),
                    options_.unwrap),
-      state_{options_.step, log_, collector_.get(), alterations_, options_.unwrap},
+      state_{options_.step,       log_, collector_.get(), alterations_, options_.unwrap,
+             options_.source_line},
       taps_(options_.unwrap),
-      marks_(state_, options_.source_line),
-      ops_(state_, options_.run.ops, options_.source_line) {}
+      marks_(state_),
+      ops_(state_, options_.run.ops) {}
 
 void Tracer::observe_ops(bool on) {
   observer_.reset();

@@ -19,8 +19,8 @@ namespace ttrace {
 /// Whether a node numbered `first_node` or later produced the tensor.
 [[nodiscard]] bool made_since(const at::Tensor& tensor, std::uint64_t first_node);
 
-/// Replaces the gradient that reaches a tensor's own node by `change(gradient)`.
-void change_gradient(const at::Tensor& tensor, std::function<at::Tensor(const at::Tensor&)> change);
+/// Calls `function(gradient)` before the tensor's node runs, and lets it replace the gradient.
+void before_node(const at::Tensor& tensor, std::function<void(at::Tensor&)> function);
 
 /// Watches gradients without changing the autograd graph, and so without changing the order of
 /// any sum. The hooks live in the graph, and do nothing once this object is gone.

@@ -9,6 +9,9 @@
 
 namespace ttrace {
 
+/// The innermost line of the user's code on this thread, as "file:line". It may take the GIL.
+using SourceLine = std::function<std::string()>;
+
 /// What the taps of one step share. All that it refers to outlives them.
 struct StepState {
   int step = 0;
@@ -16,6 +19,7 @@ struct StepState {
   Collector* collector = nullptr;  ///< Null in a step that is not stored.
   const Alterations& alterations;
   const Unwrap& unwrap;
+  const SourceLine& source_line;
 
   [[nodiscard]] Record record_of(const CallLog::Entry& entry, Role role, std::string path) const {
     const Call& call = entry.call;
@@ -24,15 +28,11 @@ struct StepState {
   }
 };
 
-/// The innermost line of the user's code on this thread, as "file:line". It may take the GIL.
-using SourceLine = std::function<std::string()>;
-
 /// Records what a module's inputs and outputs do not show: top-k choices, dropout masks, random
 /// draws, and casts to a lower precision. Thread-safe.
 class MarkTaps {
  public:
-  MarkTaps(const StepState& state, SourceLine source_line)
-      : state_(state), source_line_(std::move(source_line)) {}
+  explicit MarkTaps(const StepState& state) : state_(state) {}
 
   OpObserver::After before(const OpObserver::Op& op);
 
@@ -47,7 +47,6 @@ class MarkTaps {
   OpObserver::After record_dropout(const at::Tensor& input, const CallLog::Entry& parent);
 
   StepState state_;
-  SourceLine source_line_;
   mutable std::mutex mutex_;
   std::map<std::string, std::string> facts_;
   std::set<int> quantizing_;
@@ -58,8 +57,8 @@ class MarkTaps {
 /// outside the model, such as the loss, counts as the root's. Thread-safe.
 class OpTaps {
  public:
-  OpTaps(const StepState& state, std::set<std::string> modules, SourceLine source_line)
-      : state_(state), modules_(std::move(modules)), source_line_(std::move(source_line)) {}
+  OpTaps(const StepState& state, std::set<std::string> modules)
+      : state_(state), modules_(std::move(modules)) {}
 
   OpObserver::After before(const OpObserver::Op& op);
   /// Records the line from which one of the modules is about to call a child.
@@ -77,7 +76,6 @@ class OpTaps {
 
   StepState state_;
   std::set<std::string> modules_;
-  SourceLine source_line_;
   mutable std::mutex mutex_;
   std::map<std::pair<std::uint64_t, std::uint64_t>, Origin> origins_;  ///< By thread and node.
 };

@@ -31,7 +31,6 @@ class Tracer {
     Run run;
     int step = 0;  ///< A step outside `run.steps` is altered but not stored.
     int rank = 0;
-    std::int64_t max_queued_bytes = std::int64_t{256} << 20;
     std::int64_t max_held_bytes = INT64_MAX;  ///< For a step that is kept in memory.
     Unwrap unwrap;
     SourceLine source_line = [] { return std::string(); };

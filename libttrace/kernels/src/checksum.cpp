@@ -14,17 +14,14 @@ std::uint64_t checksum(std::span<const std::byte> bytes, std::uint64_t seed) {
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
 }
 
-std::uint64_t block_checksum(std::span<const std::byte> block, std::int64_t number) {
-  return checksum(block, static_cast<std::uint64_t>(number));
-}
-
-std::uint64_t values_checksum(std::span<const std::byte> bytes) {
+std::uint64_t values_checksum(std::span<const std::byte> bytes, std::int64_t offset) {
   std::uint64_t sum = 0;
-  for (std::int64_t number = 0; number == 0 || !bytes.empty(); ++number) {
+  auto number = static_cast<std::uint64_t>(offset / kChecksumBlock);
+  do {
     const auto size = std::min<std::size_t>(bytes.size(), kChecksumBlock);
-    sum += block_checksum(bytes.first(size), number);
+    sum += checksum(bytes.first(size), number++);
     bytes = bytes.subspan(size);
-  }
+  } while (!bytes.empty());
   return sum;
 }
 

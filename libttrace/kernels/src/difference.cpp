@@ -60,7 +60,7 @@ namespace ttrace {
 namespace {
 
 HWY_EXPORT(add_rows);
-HWY_EXPORT(compare_doubles);
+HWY_EXPORT(sum_doubles);
 HWY_EXPORT(widen_values);
 HWY_EXPORT(values_are_finite);
 HWY_EXPORT(values_fit);
@@ -80,7 +80,7 @@ Sums difference(Values reference, Values candidate, std::int64_t count, double s
 }
 
 Sums difference(std::span<const double> reference, std::span<const double> candidate) {
-  return HWY_DYNAMIC_DISPATCH(compare_doubles)(reference, candidate);
+  return HWY_DYNAMIC_DISPATCH(sum_doubles)(reference.data(), candidate.data(), reference.size());
 }
 
 void widen(Values values, std::span<double> out) {

@@ -1,10 +1,4 @@
 // Compares any operands in double precision. Included once per instruction set.
-#if defined(TTRACE_DOUBLE_PATH_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef TTRACE_DOUBLE_PATH_INL_H
-#undef TTRACE_DOUBLE_PATH_INL_H
-#else
-#define TTRACE_DOUBLE_PATH_INL_H
-#endif
 
 #include <cmath>
 
@@ -70,10 +64,6 @@ HWY_INLINE Sums sum_doubles(const double* rs, const double* cs, std::size_t size
     }
   }
   return sums;
-}
-
-inline Sums compare_doubles(std::span<const double> reference, std::span<const double> candidate) {
-  return sum_doubles(reference.data(), candidate.data(), reference.size());
 }
 
 /// Widens a sum, and pads it with zeros to whole vectors.
@@ -177,7 +167,7 @@ HWY_NOINLINE inline RunTotal add_rows_in_double(const Operands& operands, const 
       Sums sums = sum_doubles(&rs[i], &cs[i], length);
       // Doubles cannot tell neighbouring integers apart beyond 2^53.
       if (wide_integers && sums.dd == 0 &&
-          std::memcmp(address(reference, r_index) + (8 * i), address(candidate, c_index) + (8 * i),
+          std::memcmp(reference.at(r_index).data + (8 * i), candidate.at(c_index).data + (8 * i),
                       8 * length) != 0) {
         sums.dd = 1;
       }
@@ -197,5 +187,3 @@ HWY_NOINLINE inline RunTotal add_rows_in_double(const Operands& operands, const 
 }  // namespace
 }  // namespace ttrace::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

@@ -1,10 +1,4 @@
 // Decides which blocks FP32 can compare, and how. Included once per instruction set.
-#if defined(TTRACE_FLOAT_PATH_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef TTRACE_FLOAT_PATH_INL_H
-#undef TTRACE_FLOAT_PATH_INL_H
-#else
-#define TTRACE_FLOAT_PATH_INL_H
-#endif
 
 #include "float_block-inl.h"
 #include "ttrace/row_difference.h"
@@ -38,7 +32,7 @@ template <DType kR>
 HWY_INLINE BlockFunctions functions_against(DType candidate) {
   if constexpr (!HWY_NATIVE_FMA) {
     return {};  // A product that is rounded before the subtraction would lose the difference.
-  } else if constexpr (dtype_info(kR).mantissa == 0) {
+  } else if constexpr (!is_floating(kR)) {
     return {candidate == kR ? float_block<kR, kR, Preprocess::none> : nullptr};
   } else {
     switch (candidate) {
@@ -87,8 +81,8 @@ class FloatPath {
   /// Returns false, and adds nothing, if the block needs double precision.
   HWY_INLINE bool add(std::int64_t r_index, std::int64_t c_index, std::size_t size, Sums& sums) {
     if (size < kFloatLanes) return false;
-    const std::byte* r = address(reference_, r_index);
-    const std::byte* c = address(candidate_, c_index);
+    const std::byte* r = reference_.at(r_index).data;
+    const std::byte* c = candidate_.at(c_index).data;
     BlockSums block;  // NOLINT(*-member-init): filled before it is read
     for (unsigned tried = 0;;) {
       function_(r, c, size, options_, block);
@@ -156,5 +150,3 @@ class FloatPath {
 }  // namespace
 }  // namespace ttrace::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

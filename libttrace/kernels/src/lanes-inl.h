@@ -1,4 +1,5 @@
 // Loads numbers of any dtype into vectors. Included once per instruction set.
+// It alone needs Highway's guard: each of the other -inl.h files has a single includer.
 #if defined(TTRACE_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TTRACE_LANES_INL_H
 #undef TTRACE_LANES_INL_H
@@ -13,7 +14,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "ttrace/dtype_info.h"
+#include "ttrace/dtype.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ttrace::HWY_NAMESPACE {
@@ -29,7 +30,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 template <DType kType>
-constexpr std::size_t kSize = dtype_info(kType).size;
+constexpr std::size_t kSize = size_of(kType);
 
 /// The prefetch distance. The processor's own prefetching stops at the end of a page.
 constexpr std::size_t kPrefetchBytes = 1024;
@@ -39,15 +40,9 @@ HWY_INLINE void prefetch(const std::byte* data) {
   for (std::size_t line = 0; line < kBytes; line += 64) hwy::Prefetch(data + line);
 }
 
-/// As `Values::at`, but inlined.
-HWY_INLINE const std::byte* address(Values values, std::int64_t index) {
-  return values.data + (index * static_cast<std::int64_t>(dtype_info(values.dtype).size));
-}
-
 /// Values at or below this count as minus infinity, as in an additive attention mask.
 constexpr double mask_limit(DType dtype) {
-  const DTypeInfo& info = dtype_info(dtype);
-  return info.mantissa > 0 && info.size > 1 ? -info.largest : -kInfinity;
+  return is_floating(dtype) && size_of(dtype) > 1 ? -largest(dtype) : -kInfinity;
 }
 
 /// As many elements as `Tag` has lanes. They are loaded as bytes, because `h5repack` does not align

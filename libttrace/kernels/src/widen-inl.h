@@ -1,10 +1,4 @@
 // Converts to double precision, and checks values. Included once per instruction set.
-#if defined(TTRACE_WIDEN_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef TTRACE_WIDEN_INL_H
-#undef TTRACE_WIDEN_INL_H
-#else
-#define TTRACE_WIDEN_INL_H
-#endif
 
 #include <algorithm>
 #include <array>
@@ -57,7 +51,7 @@ template <DType kType>
 void widen_vectors(const std::byte* data, std::size_t size, const WidenOptions& options,
                    double* out) {
   if (options.accumulate) return widen_steps<kType, true, false>(data, size, options, out);
-  if constexpr (dtype_info(kType).mantissa > 0) {
+  if constexpr (is_floating(kType)) {
     if (!std::isnan(options.mask)) return widen_steps<kType, false, true>(data, size, options, out);
   }
   widen_steps<kType, false, false>(data, size, options, out);
@@ -85,12 +79,12 @@ inline void widen_into(Values values, std::int64_t index, std::size_t size,
   const auto function = widen_function(values.dtype);
   const std::size_t rest = size % kWidenStep;
   const std::size_t whole = size - rest;
-  function(address(values, index), whole, options, out);
+  function(values.at(index).data, whole, options, out);
   if (rest == 0) return;
   std::array<std::byte, kWidenStep * sizeof(double)> stored = {};
   std::array<double, kWidenStep> widened = {};
-  std::memcpy(stored.data(), address(values, index + static_cast<std::int64_t>(whole)),
-              rest * dtype_info(values.dtype).size);
+  std::memcpy(stored.data(), values.at(index + static_cast<std::int64_t>(whole)).data,
+              rest * size_of(values.dtype));
   if (options.accumulate) std::copy_n(out + whole, rest, widened.data());
   function(stored.data(), kWidenStep, options, widened.data());
   std::copy_n(widened.data(), rest, out + whole);
@@ -166,5 +160,3 @@ inline bool values_fit(Values values, std::int64_t count, DType dtype) {
 }  // namespace
 }  // namespace ttrace::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

@@ -44,7 +44,7 @@ std::int64_t resident_file_bytes() {
 
 }  // namespace
 
-Mapping::Mapping(const std::filesystem::path& path, std::size_t size) : size_(size) {
+Mapping::Mapping(const std::filesystem::path& path, std::size_t size) {
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
   address_ =
       descriptor < 0 ? MAP_FAILED : ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
@@ -57,8 +57,7 @@ Mapping::Mapping(const std::filesystem::path& path, std::size_t size) : size_(si
 
 Mapping::~Mapping() {
   const std::scoped_lock lock(mappings().mutex);
-  mappings().sizes.erase(address_);
-  ::munmap(address_, size_);
+  ::munmap(address_, mappings().sizes.extract(address_).mapped());
 }
 
 void announce_read(std::int64_t bytes) {

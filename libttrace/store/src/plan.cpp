@@ -67,11 +67,7 @@ std::optional<std::string> renamed(const Rename& rule, const std::string& name) 
   std::string result;
   std::size_t star = 0;
   for (const char letter : rule.to) {
-    if (letter == '*' && star < stars.size()) {
-      result += stars[star++];
-    } else {
-      result += letter;
-    }
+    result += letter == '*' && star < stars.size() ? stars[star++] : std::string_view(&letter, 1);
   }
   return join_name(result, std::string_view(name).substr(std::min(*length + 1, name.size())));
 }
@@ -92,9 +88,7 @@ void Plan::Writer::commit(const std::vector<Rename>& renames) {
 
 Plan::Plan(const std::filesystem::path& path) : file_(path) {
   file_.verify();
-  for (std::size_t row = 0; row < file_.records().size(); ++row) {
-    rows_[file_.records()[row].id.path] = row;
-  }
+  for (const RecordView& record : file_.records()) weights_[record.id.path] = &record;
   const Header& header = file_.header();
   for (std::size_t i = 0; header.facts.contains(fmt::format("rename_from:{}", i)); ++i) {
     renames_.push_back({header.fact(fmt::format("rename_from:{}", i)),
@@ -110,8 +104,8 @@ std::optional<Plan::Part> Plan::weight(std::string name, Layout layout, const Sh
       break;
     }
   }
-  if (!rows_.contains(name)) return std::nullopt;
-  const RecordView& record = file_.records()[rows_.at(name)];
+  if (!weights_.contains(name)) return std::nullopt;
+  const RecordView& record = *weights_.at(name);
   if (const auto rule = file_.header().fact("layout:" + name); !rule.empty()) {
     layout = layout_from_rule(parse_split(rule), record.shape, shape, {"", rank, world_size});
   }
@@ -140,10 +134,9 @@ std::optional<Plan::Part> Plan::weight(std::string name, Layout layout, const Sh
 
 Substitutes::Substitutes(const std::filesystem::path& path) : file_(path) {
   file_.verify();
-  for (std::size_t row = 0; row < file_.records().size(); ++row) {
-    const RecordView& record = file_.records()[row];
+  for (const RecordView& record : file_.records()) {
     const Call& call = file_.calls().at(static_cast<std::size_t>(record.call_row));
-    rows_[{record.id, call.chunk, call.microbatch}] = row;
+    records_[{record.id, call.chunk, call.microbatch}] = &record;
   }
 }
 
@@ -154,8 +147,8 @@ std::optional<Substitutes> Substitutes::open(const std::filesystem::path& folder
 }
 
 const RecordView* Substitutes::find(const Call& call, const TensorId& id) const {
-  const auto found = rows_.find({id, call.chunk, call.microbatch});
-  return found == rows_.end() ? nullptr : &file_.records()[found->second];
+  const auto found = records_.find({id, call.chunk, call.microbatch});
+  return found == records_.end() ? nullptr : found->second;
 }
 
 }  // namespace ttrace

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 #include <regex>
 #include <thread>
 
@@ -95,10 +96,8 @@ Trace::Trace(fs::path folder) : folder_(std::move(folder)) {
 }
 
 std::vector<int> Trace::steps() const {
-  std::vector<int> steps;
-  steps.reserve(steps_.size());
-  for (const auto& [step, listing] : steps_) steps.push_back(step);
-  return steps;
+  const auto steps = std::views::keys(steps_);
+  return {steps.begin(), steps.end()};
 }
 
 std::vector<TraceFile> Trace::open(int step) const {

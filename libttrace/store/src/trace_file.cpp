@@ -52,11 +52,7 @@ TraceFile::TraceFile(fs::path path, std::shared_ptr<RecordPool> pool)
   state.path = std::move(path);
   state.pool = std::move(pool);
   const InputFile file(state.path, InputFile::Origin::trace);
-  StepTables tables = read_step(file, *state.pool);
-  state.records = std::move(tables.records);
-  state.header = std::move(tables.header);
-  state.calls = &state.pool->add(std::move(tables.calls));
-  state.digest = tables.digest;
+  static_cast<StepTables&>(state) = read_step(file, *state.pool);
   state.hashes.assign(static_cast<std::size_t>(number_blocks(state.records, file)), kUnhashed);
   try {
     state.mapping.emplace(state.path, static_cast<std::size_t>(file.size()));
@@ -76,7 +72,7 @@ void TraceFile::hash_blocks(const RecordView& record, Slice bytes) const {
     const auto begin = block * kChecksumBlock;
     const auto size = static_cast<std::size_t>(std::min(kChecksumBlock, record.bytes() - begin));
     hash.store(
-        static_cast<std::int64_t>(block_checksum({values(record).data + begin, size}, block)),
+        static_cast<std::int64_t>(values_checksum({values(record).data + begin, size}, begin)),
         std::memory_order_relaxed);
   }
 }

@@ -5,8 +5,6 @@
 #include <cmath>
 #include <cstring>
 
-#include "ttrace/dtype_info.h"
-
 namespace ttrace {
 namespace {
 
@@ -25,17 +23,11 @@ std::uint64_t encode(double value, DType dtype) {
 
 }  // namespace
 
-std::string_view to_string(DType dtype) { return dtype_info(dtype).name; }
-
 std::optional<DType> parse_dtype(std::string_view name) {
   const auto* found = std::ranges::find(kDTypeInfos, name, &DTypeInfo::name);
   if (found == kDTypeInfos.end()) return std::nullopt;
   return static_cast<DType>(found - kDTypeInfos.begin());
 }
-
-std::size_t size_of(DType dtype) { return dtype_info(dtype).size; }
-
-bool is_floating(DType dtype) { return dtype_info(dtype).mantissa > 0; }
 
 double epsilon(DType dtype) {
   return is_floating(dtype) ? std::ldexp(1.0, -dtype_info(dtype).mantissa) : 0.0;
@@ -44,8 +36,6 @@ double epsilon(DType dtype) {
 double smallest_subnormal(DType dtype) {
   return std::ldexp(epsilon(dtype), dtype_info(dtype).min_exponent);
 }
-
-double largest(DType dtype) { return dtype_info(dtype).largest; }
 
 DType coarser(DType a, DType b) { return epsilon(b) > epsilon(a) ? b : a; }
 

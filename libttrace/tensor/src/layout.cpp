@@ -32,11 +32,8 @@ Slices compose(const Slices& outer, const Slices& inner) {
       const auto end = std::min(wanted.end, start + held.size()) - start + held.begin;
       start += held.size();
       if (begin >= end) continue;
-      if (!result.empty() && result.back().end == begin) {
-        result.back().end = end;
-      } else {
-        result.push_back({begin, end});
-      }
+      if (result.empty() || result.back().end != begin) result.push_back({begin, end});
+      result.back().end = end;
     }
   }
   return result;
@@ -75,66 +72,58 @@ std::optional<std::size_t> dim_of(const Split& split, std::size_t dims) {
   return static_cast<std::size_t>(dim);
 }
 
+std::optional<Shape> concatenate(Placement placement,
+                                 const std::map<int, std::vector<std::size_t>>& parts,
+                                 const std::vector<Shape>& shapes, std::vector<Region>& regions) {
+  Shape whole = shapes.front();
+  const auto dim = dim_of(placement.split, whole.size());
+  if (!dim) return std::nullopt;
+  whole[*dim] = 0;
+  for (Shape shape : shapes) {
+    if (shape.size() != whole.size()) return std::nullopt;
+    shape[*dim] += whole[*dim];
+    whole[*dim] = shape[*dim];
+    if (shape != whole) return std::nullopt;
+  }
+  const bool contiguous =
+      placement.split.kind == Split::Kind::sliced && placement.split.sections.empty();
+  std::int64_t start = 0;
+  for (const auto& [index, part] : parts) {
+    const auto extent = shapes.at(static_cast<std::size_t>(index))[*dim];
+    placement.at.index = index;
+    const auto held = contiguous ? Slices{{start, start + extent}} : cut(placement, whole[*dim]);
+    if (!held || total(*held) != extent) return std::nullopt;
+    for (const auto i : part) regions[i][*dim] = compose(*held, regions[i][*dim]);
+    start += extent;
+  }
+  return whole;
+}
+
 /// Joins shards from the innermost axis outwards, moving their regions as it goes.
-class Tiler {
- public:
-  Tiler(std::span<const LocalShape> shards, std::vector<Region>& regions)
-      : shards_(shards), regions_(regions) {}
-
-  std::optional<Shape> join(const std::vector<std::size_t>& group, std::size_t level) {
-    const LocalShape& first = shards_[group.front()];
-    if (level == first.layout.size()) {
-      const auto alike = [&](std::size_t i) { return shards_[i].shape == first.shape; };
-      return std::ranges::all_of(group, alike) ? std::optional(first.shape) : std::nullopt;
-    }
-    const Placement& placement = first.layout[level];
-    std::map<int, std::vector<std::size_t>> parts;
-    for (const auto i : group) parts[shards_[i].layout[level].at.index].push_back(i);
-    const bool needs_all = placement.split.kind != Split::Kind::replicated;
-    if (needs_all && std::ssize(parts) != placement.at.size) return std::nullopt;
-
-    std::vector<Shape> shapes;
-    for (const auto& [index, part] : parts) {
-      auto shape = join(part, level + 1);
-      if (!shape) return std::nullopt;
-      shapes.push_back(std::move(*shape));
-    }
-    if (placement.split.cuts()) return concatenate(placement, parts, shapes);
-    const bool alike = std::ranges::count(shapes, shapes.front()) == std::ssize(shapes);
-    return alike ? std::optional(shapes.front()) : std::nullopt;
+std::optional<Shape> join_shards(std::span<const LocalShape> shards,
+                                 const std::vector<std::size_t>& group, std::size_t level,
+                                 std::vector<Region>& regions) {
+  const LocalShape& first = shards[group.front()];
+  if (level == first.layout.size()) {
+    const auto alike = [&](std::size_t i) { return shards[i].shape == first.shape; };
+    return std::ranges::all_of(group, alike) ? std::optional(first.shape) : std::nullopt;
   }
+  const Placement& placement = first.layout[level];
+  std::map<int, std::vector<std::size_t>> parts;
+  for (const auto i : group) parts[shards[i].layout[level].at.index].push_back(i);
+  const bool needs_all = placement.split.kind != Split::Kind::replicated;
+  if (needs_all && std::ssize(parts) != placement.at.size) return std::nullopt;
 
- private:
-  std::optional<Shape> concatenate(Placement placement,
-                                   const std::map<int, std::vector<std::size_t>>& parts,
-                                   const std::vector<Shape>& shapes) {
-    Shape whole = shapes.front();
-    const auto dim = dim_of(placement.split, whole.size());
-    if (!dim) return std::nullopt;
-    whole[*dim] = 0;
-    for (Shape shape : shapes) {
-      if (shape.size() != whole.size()) return std::nullopt;
-      shape[*dim] += whole[*dim];
-      whole[*dim] = shape[*dim];
-      if (shape != whole) return std::nullopt;
-    }
-    const bool contiguous =
-        placement.split.kind == Split::Kind::sliced && placement.split.sections.empty();
-    std::int64_t start = 0;
-    for (const auto& [index, part] : parts) {
-      const auto extent = shapes.at(static_cast<std::size_t>(index))[*dim];
-      placement.at.index = index;
-      const auto held = contiguous ? Slices{{start, start + extent}} : cut(placement, whole[*dim]);
-      if (!held || total(*held) != extent) return std::nullopt;
-      for (const auto i : part) regions_[i][*dim] = compose(*held, regions_[i][*dim]);
-      start += extent;
-    }
-    return whole;
+  std::vector<Shape> shapes;
+  for (const auto& [index, part] : parts) {
+    auto shape = join_shards(shards, part, level + 1, regions);
+    if (!shape) return std::nullopt;
+    shapes.push_back(std::move(*shape));
   }
-
-  std::span<const LocalShape> shards_;
-  std::vector<Region>& regions_;
-};
+  if (placement.split.cuts()) return concatenate(placement, parts, shapes, regions);
+  const bool alike = std::ranges::count(shapes, shapes.front()) == std::ssize(shapes);
+  return alike ? std::optional(shapes.front()) : std::nullopt;
+}
 
 }  // namespace
 
@@ -186,7 +175,7 @@ std::optional<Tiling> tile(std::span<const LocalShape> shards) {
     group.push_back(group.size());
     tiling.regions.push_back(full_region(shard.shape));
   }
-  auto whole = Tiler(shards, tiling.regions).join(group, 0);
+  auto whole = join_shards(shards, group, 0, tiling.regions);
   if (!whole) return std::nullopt;
   tiling.whole = std::move(*whole);
   return tiling;

@@ -13,10 +13,9 @@ inline constexpr std::int64_t kChecksumBlock = std::int64_t{64} << 10;
 /// The 64-bit XXH3 hash.
 [[nodiscard]] std::uint64_t checksum(std::span<const std::byte> bytes, std::uint64_t seed = 0);
 
-/// The contribution of the block with this number to `values_checksum`.
-[[nodiscard]] std::uint64_t block_checksum(std::span<const std::byte> block, std::int64_t number);
-
-/// The sum of `block_checksum` over a tensor's blocks, modulo 2^64. No bytes make one empty block.
-[[nodiscard]] std::uint64_t values_checksum(std::span<const std::byte> bytes);
+/// The sum, modulo 2^64, of each block's `checksum` with its number as the seed. No bytes make one
+/// empty block. For a part of a tensor, `offset` is where it begins, a multiple of the block size.
+[[nodiscard]] std::uint64_t values_checksum(std::span<const std::byte> bytes,
+                                            std::int64_t offset = 0);
 
 }  // namespace ttrace

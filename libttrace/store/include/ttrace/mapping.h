@@ -19,7 +19,6 @@ class Mapping {
 
  private:
   void* address_ = nullptr;
-  std::size_t size_;
 };
 
 /// Call this before each read of mapped bytes. Mapped pages count towards the process's resident

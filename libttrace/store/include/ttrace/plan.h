@@ -53,7 +53,7 @@ class Plan {
 
  private:
   TraceFile file_;
-  std::map<std::string, std::size_t> rows_;
+  std::map<std::string, const RecordView*> weights_;
   std::vector<Rename> renames_;
 };
 
@@ -72,7 +72,8 @@ class Substitutes {
   explicit Substitutes(const std::filesystem::path& path);
 
   TraceFile file_;
-  std::map<std::tuple<TensorId, int, int>, std::size_t> rows_;  ///< By id, chunk and microbatch.
+  /// By id, chunk and microbatch.
+  std::map<std::tuple<TensorId, int, int>, const RecordView*> records_;
 };
 
 /// Calls `visit(offset in the whole, offset in the shard, count)` for each run of elements that

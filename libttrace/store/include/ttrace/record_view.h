@@ -1,6 +1,8 @@
 #pragma once
 
-#include <memory>
+#include <bit>
+#include <set>
+#include <utility>
 
 #include "ttrace/record.h"
 
@@ -34,17 +36,29 @@ struct RecordView {
 /// thread at a time; what it has handed out may be read from any.
 class RecordPool {
  public:
-  RecordPool();
+  RecordPool() = default;
   RecordPool(const RecordPool&) = delete;
   RecordPool& operator=(const RecordPool&) = delete;
-  ~RecordPool();
 
   [[nodiscard]] RecordView add(const Record& record);
   [[nodiscard]] const std::vector<Call>& add(std::vector<Call> calls);
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  /// Compares bit patterns, because NaN is unordered.
+  struct NumberBefore {
+    bool operator()(const std::optional<double>& a, const std::optional<double>& b) const {
+      return std::pair(a.has_value(), std::bit_cast<std::uint64_t>(a.value_or(0))) <
+             std::pair(b.has_value(), std::bit_cast<std::uint64_t>(b.value_or(0)));
+    }
+  };
+
+  std::set<TensorId> ids_;
+  std::set<Shape> shapes_;
+  std::set<Layout> layouts_;
+  std::set<Slice> ranges_;
+  std::set<std::string> reasons_;
+  std::set<std::optional<double>, NumberBefore> numbers_;
+  std::set<std::vector<Call>> calls_;
 };
 
 }  // namespace ttrace

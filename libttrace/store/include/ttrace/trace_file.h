@@ -10,6 +10,14 @@
 
 namespace ttrace {
 
+/// All of a step but the tensors' values. The calls and the records refer into a `RecordPool`.
+struct StepTables {
+  Header header;
+  const std::vector<Call>* calls = nullptr;
+  std::uint64_t digest = 0;
+  std::vector<RecordView> records;
+};
+
 /// One rank's step, mapped into memory. Opening checks the tables, `verify` the values.
 /// Copies are cheap and share everything. Thread-safe once open.
 class TraceFile {
@@ -45,13 +53,9 @@ class TraceFile {
   void verify() const;
 
  private:
-  struct State {
+  struct State : StepTables {
     std::filesystem::path path;
     std::shared_ptr<RecordPool> pool;
-    Header header;
-    const std::vector<Call>* calls = nullptr;
-    std::vector<RecordView> records;
-    std::uint64_t digest = 0;
     std::optional<Mapping> mapping;
     std::vector<std::int64_t> hashes;
   };

@@ -128,7 +128,6 @@ struct IndexReader {
     record.offset = offset.number(row);
     record.checksum = static_cast<std::uint64_t>(hash.number(row));
     check_record(record, calls);
-    if (record.flat == Slice{0, element_count(record.shape)}) record.flat.reset();
     const Call* call = record.call_row < 0 ? nullptr : &calls[record.call_row];
     record.id.call = call != nullptr ? call->index : 0;
     record.id.recomputed = call != nullptr && call->recomputed;
@@ -194,12 +193,12 @@ StepTables read_tables(hdf5::Source& source, const hdf5::Object& root, RecordPoo
   const Table calls(source, link("calls"));
   const Table index(source, link("index"));
   const std::array digests = {facts.digest(), axes.digest(), calls.digest(), index.digest()};
-  StepTables tables{read_header(root, facts, axes), read_calls(calls),
+  StepTables tables{read_header(root, facts, axes), &pool.add(read_calls(calls)),
                     checksum(std::as_bytes(std::span(digests)))};
   IndexReader reader{index};
   tables.records.reserve(index.rows());
   for (std::size_t row = 0; row < index.rows(); ++row)
-    tables.records.push_back(pool.add(reader.read(row, tables.header.step, tables.calls)));
+    tables.records.push_back(pool.add(reader.read(row, tables.header.step, *tables.calls)));
   locate_values(tables.records, index.numbers("dataset"), read_extents(source, link("tensors")));
   // Last, so that compression or chunking, which also cause this, are named instead.
   if (!std::ranges::all_of(std::array{&facts, &axes, &calls, &index}, &Table::checksummed))

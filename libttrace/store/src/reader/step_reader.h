@@ -1,16 +1,9 @@
 #pragma once
 
 #include "ttrace/input_file.h"
-#include "ttrace/record_view.h"
+#include "ttrace/trace_file.h"
 
 namespace ttrace {
-
-struct StepTables {
-  Header header;
-  std::vector<Call> calls;
-  std::uint64_t digest = 0;
-  std::vector<RecordView> records;
-};
 
 /// Reads all of a step's file but the tensors' values, and checks it: each byte against a checksum,
 /// each field against the limits. Throws `Error`.

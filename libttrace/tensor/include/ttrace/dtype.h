@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -26,18 +28,53 @@ enum class DType : std::uint8_t {
   boolean
 };
 
+struct DTypeInfo {
+  std::string_view name;
+  std::size_t size;
+  int mantissa = 0;  // Stored fraction bits; 0 marks an integer.
+  int min_exponent = 0;
+  double largest = 0;
+};
+
+/// In the order of `DType`.
+inline constexpr std::array<DTypeInfo, 13> kDTypeInfos = {{
+    {"float64", 8, 52, -1022, std::numeric_limits<double>::max()},
+    {"float32", 4, 23, -126, std::numeric_limits<float>::max()},
+    {"tensorfloat32", 4, 10, -126, std::numeric_limits<float>::max()},
+    {"float16", 2, 10, -14, 65504},
+    {"bfloat16", 2, 7, -126, 0x1.fep127},
+    {"float8_e4m3fn", 1, 3, -6, 448},
+    {"float8_e5m2", 1, 2, -14, 57344},
+    {"int64", 8},
+    {"int32", 4},
+    {"int16", 2},
+    {"int8", 1},
+    {"uint8", 1},
+    {"bool", 1},
+}};
+
+constexpr const DTypeInfo& dtype_info(DType dtype) {
+  return kDTypeInfos.at(static_cast<std::size_t>(dtype));
+}
+
+/// TF32 is stored as FP32, and bool as a byte.
+constexpr DType stored_as(DType dtype) {
+  if (dtype == DType::tf32) return DType::f32;
+  return dtype == DType::boolean ? DType::u8 : dtype;
+}
+
 /// The name that torch uses, such as "bfloat16".
-[[nodiscard]] std::string_view to_string(DType dtype);
+[[nodiscard]] constexpr std::string_view to_string(DType dtype) { return dtype_info(dtype).name; }
 [[nodiscard]] std::optional<DType> parse_dtype(std::string_view name);
-[[nodiscard]] std::size_t size_of(DType dtype);
-[[nodiscard]] bool is_floating(DType dtype);
+[[nodiscard]] constexpr std::size_t size_of(DType dtype) { return dtype_info(dtype).size; }
+[[nodiscard]] constexpr bool is_floating(DType dtype) { return dtype_info(dtype).mantissa > 0; }
 
 /// The gap between 1 and the next number; 0 for integers.
 [[nodiscard]] double epsilon(DType dtype);
 /// The smallest subnormal number; 0 for integers.
 [[nodiscard]] double smallest_subnormal(DType dtype);
 /// The largest finite number of a floating-point dtype.
-[[nodiscard]] double largest(DType dtype);
+[[nodiscard]] constexpr double largest(DType dtype) { return dtype_info(dtype).largest; }
 /// The one with the larger epsilon.
 [[nodiscard]] DType coarser(DType a, DType b);
 
