@@ -8,15 +8,19 @@
 
 namespace ttrace {
 
+std::vector<int> steps_among(const Trace& trace, const std::optional<Steps>& wanted,
+                             const std::string& name) {
+  auto steps = trace.steps();
+  std::erase_if(steps, [&](int step) { return wanted && !wanted->contains(step); });
+  if (!steps.empty()) return steps;
+  throw Error(name + " has none of the chosen steps",
+              {fmt::format("it has step {}", fmt::join(trace.steps(), ", "))},
+              "choose among those with --steps");
+}
+
 std::vector<int> chosen_steps(const Trace& reference, const std::optional<Steps>& requested,
                               const std::optional<Steps>& wanted) {
-  auto steps = reference.steps();
-  std::erase_if(steps, [&](int step) { return wanted && !wanted->contains(step); });
-  if (steps.empty()) {
-    throw Error("the reference has none of the chosen steps",
-                {fmt::format("it has step {}", fmt::join(reference.steps(), ", "))},
-                "choose among those with --steps");
-  }
+  auto steps = steps_among(reference, wanted, "the reference");
   const int first =
       std::max(requested ? requested->begin : steps.front(), wanted ? wanted->begin : 0);
   if (steps.front() != first || steps.back() - first + 1 != std::ssize(steps)) {

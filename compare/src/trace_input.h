@@ -7,7 +7,10 @@
 /// Opens traces for a comparison. Each function throws `Error` for input that it refuses.
 namespace ttrace {
 
-/// The reference's steps among the `wanted` ones. `requested` is what its job was to record, and
+/// There must be some. `name` is what a message calls the trace.
+[[nodiscard]] std::vector<int> steps_among(const Trace& trace, const std::optional<Steps>& wanted,
+                                           const std::string& name);
+/// The same for a reference. `requested` is what its job was to record, and
 /// none may be missing before its last.
 [[nodiscard]] std::vector<int> chosen_steps(const Trace& reference,
                                             const std::optional<Steps>& requested,

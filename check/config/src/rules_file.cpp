@@ -69,14 +69,18 @@ class RulesParser {
     bool has_target = false;
     for (const auto& field : file_.fields(item, {"module", "phase", "cause", "reason"})) {
       const std::string& text = file_.text(field);
+      const auto index_in = [&](const auto& names) {
+        const auto word = file_.keyword(text, field.line, {names.begin(), names.end()}, field.key);
+        return std::find(names.begin(), names.end(), word) - names.begin();
+      };
       if (field.key == "module") {
         waiver.module = text;
       } else if (field.key == "reason") {
         waiver.reason = text;
       } else if (field.key == "phase") {
-        waiver.phase = parse_phase(file_.keyword(text, field.line, phase_names(), "phase"));
+        waiver.phase = static_cast<Phase>(index_in(kPhaseNames));
       } else {
-        waiver.cause = parse_cause(file_.keyword(text, field.line, cause_names(), "cause"));
+        waiver.cause = static_cast<Cause>(index_in(kCauseNames));
       }
       has_target = has_target || field.key == "module" || field.key == "cause";
     }

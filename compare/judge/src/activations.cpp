@@ -76,18 +76,15 @@ void ActivationJudge::begin_backward() {
 
 /// The first gradient that is not zero shows it.
 double ActivationJudge::find_gradient_factor(int output_slices) const {
-  const GradientFactors factors(state_.runs, output_slices);
+  const double usual = usual_gradient_factor(state_.runs);
   for (const Tensor* tensor : reference_.tensors()) {
     const Tensor* other = state_.runs.partner(*tensor);
     if (!is_backward(tensor->id.role) || other == nullptr || !tensor->missing().empty() ||
         !other->missing().empty() || element_count(tensor->shard_shape()) < 2) {
       continue;
     }
-    TensorPair pair{tensor,
-                    other,
-                    {.scale = 1 / factors.usual()},
-                    fixed_tolerance(0),
-                    inherited_rows(tensor->call)};
+    TensorPair pair{
+        tensor, other, {.scale = 1 / usual}, fixed_tolerance(0), inherited_rows(tensor->call)};
     auto found = state_.aligner.search(pair, Search::closest);
     if (!found || found->statistics().reference_norm == 0) continue;
     const auto ratio = [&] {
@@ -98,9 +95,9 @@ double ActivationJudge::find_gradient_factor(int output_slices) const {
       pair.options.scale *= 0x1p10;
       found = state_.aligner.search(pair, Search::closest).value_or(*found);
     }
-    return factors.nearest(ratio() / pair.options.scale);
+    return nearest_gradient_factor(state_.runs, output_slices, ratio() / pair.options.scale);
   }
-  return factors.usual();
+  return usual;
 }
 
 void ActivationJudge::allow_for_kinks(TensorResult& result, Search mode) {

@@ -51,19 +51,6 @@ void locate_worst_row(ReplicaDifference& replica, const Alignment& alignment, co
   if (shape.size() > 1) replica.worst_index.resize(rows_are_dim0 ? 1 : shape.size() - 1);
 }
 
-ReplicaDifference measure_replica(Executor& executor, const Alignment& alignment,
-                                  std::size_t r_replica, std::size_t c_replica,
-                                  const MeasureOptions& options, const RowGrid& grid) {
-  const PassResult sums = run_pass(executor, alignment, r_replica, c_replica, options, grid);
-  if (options.probe) return {.statistics = summarize(sums.rows, sums.count, 0)};
-  const double floor =
-      std::max(options.floor, options.element_floor * std::sqrt(static_cast<double>(sums.count)));
-  ReplicaDifference replica{summarize(sums.rows, sums.count, floor),
-                            {sums.by_rank.begin(), sums.by_rank.end()}};
-  locate_worst_row(replica, alignment, grid, options.rows_are_dim0);
-  return replica;
-}
-
 /// Hashes all that a measurement depends on. Values go by their checksums.
 class MeasureKey {
  public:
@@ -111,13 +98,18 @@ std::vector<ReplicaDifference> measure(Executor& executor, const Alignment& alig
     return std::any_cast<std::vector<ReplicaDifference>>(*known);
   const RowGrid grid = row_grid(alignment.reference, options.rows_are_dim0);
   std::vector<ReplicaDifference> replicas;
-  for (std::size_t c = 0; c < most_replicas(alignment.candidate); ++c) {
-    replicas.push_back(measure_replica(executor, alignment, 0, c, options, grid));
-  }
+  const auto add = [&](std::size_t ours, std::size_t theirs) {
+    const PassResult sums =
+        run_pass(executor, find_overlaps(alignment, ours, theirs, options.probe), options, grid);
+    const double floor =
+        std::max(options.floor, options.element_floor * std::sqrt(static_cast<double>(sums.count)));
+    replicas.push_back({summarize(sums.rows, sums.count, options.probe ? 0 : floor),
+                        {sums.by_rank.begin(), sums.by_rank.end()}});
+    if (!options.probe) locate_worst_row(replicas.back(), alignment, grid, options.rows_are_dim0);
+  };
+  for (std::size_t c = 0; c < most_replicas(alignment.candidate); ++c) add(0, c);
   // Replicas of the reference that disagree mean that its layout was inferred wrongly.
-  for (std::size_t r = 1; r < most_replicas(alignment.reference); ++r) {
-    replicas.push_back(measure_replica(executor, alignment, r, 0, options, grid));
-  }
+  for (std::size_t r = 1; r < most_replicas(alignment.reference); ++r) add(r, 0);
   if (!options.probe) executor.remember(key, replicas);
   return replicas;
 }

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "shard_overlap.h"
-
 namespace ttrace {
 namespace {
 
@@ -178,13 +176,9 @@ class Pass {
 
 }  // namespace
 
-PassResult run_pass(Executor& executor, const Alignment& alignment, std::size_t reference_replica,
-                    std::size_t candidate_replica, const MeasureOptions& options,
-                    const RowGrid& grid) {
-  return Pass(executor,
-              find_overlaps(alignment, reference_replica, candidate_replica, options.probe),
-              options, grid)
-      .run();
+PassResult run_pass(Executor& executor, std::vector<ShardOverlap> overlaps,
+                    const MeasureOptions& options, const RowGrid& grid) {
+  return Pass(executor, std::move(overlaps), options, grid).run();
 }
 
 }  // namespace ttrace

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "measure/measure.h"
+#include "shard_overlap.h"
 
 namespace ttrace {
 
@@ -16,10 +16,9 @@ struct PassResult {
   std::map<int, Sums> by_rank;
 };
 
-/// Reads one replica of each tile of both runs once, and hashes what it reads on the way.
+/// Reads the overlaps once, and hashes what it reads on the way.
 /// A probe gives a single row, and nothing by rank.
-[[nodiscard]] PassResult run_pass(Executor& executor, const Alignment& alignment,
-                                  std::size_t reference_replica, std::size_t candidate_replica,
+[[nodiscard]] PassResult run_pass(Executor& executor, std::vector<ShardOverlap> overlaps,
                                   const MeasureOptions& options, const RowGrid& grid);
 
 }  // namespace ttrace

@@ -224,11 +224,11 @@ std::vector<OtherInput> labels_and_masks(const RunGraph& graph, const Tensor& fi
 }
 
 /// Those that have one number for each position of the first input.
-InputsByRole grids_of(std::span<const OtherInput> inputs, std::size_t microbatch,
+InputsByRole grids_of(std::span<const OtherInput> inputs, std::size_t index,
                       const BatchSharding& sharding, const InputGrid& first) {
   InputsByRole others;
   for (const auto& [role, groups] : inputs) {
-    const auto assembly = assemble(groups[microbatch], sharding.layout);
+    const auto assembly = assemble(groups[index], sharding.layout);
     if (!assembly || assembly->shape.size() != 2) continue;
     InputGrid grid(*assembly, sharding.batch_dim);
     if (grid.rows == first.rows && grid.length == first.length)
@@ -245,8 +245,8 @@ bool is_zero_at_padding(std::size_t microbatches, GridsOf grids_of_microbatch) {
   std::set<double> kept;
   std::set<double> masked;
   std::int64_t looks = 0;
-  for (std::size_t microbatch = 0; microbatch < microbatches && looks < kMaxLooks; ++microbatch) {
-    const auto [input, others] = grids_of_microbatch(microbatch);
+  for (std::size_t index = 0; index < microbatches && looks < kMaxLooks; ++index) {
+    const auto [input, others] = grids_of_microbatch(index);
     const auto mask = others.find(NameRole::attention_mask);
     for (std::int64_t row = 0; mask != others.end() && row < input.rows && looks < kMaxLooks;
          ++row) {
@@ -264,15 +264,15 @@ bool is_zero_at_padding(std::size_t microbatches, GridsOf grids_of_microbatch) {
 /// The first input may be the same for many samples, as a timestep or a user's id is.
 void hash_other_input(const Tensor& tensor, Batches& batches, const BatchSharding& sharding) {
   const auto groups = batches.group({.shards = entering(tensor)});
-  for (std::size_t microbatch = 0; microbatch < batches.microbatches.size(); ++microbatch) {
-    const auto assembly = assemble(groups[microbatch], sharding.layout);
+  for (std::size_t index = 0; index < batches.microbatches.size(); ++index) {
+    const auto assembly = assemble(groups[index], sharding.layout);
     if (!assembly || std::ssize(assembly->shape) <= sharding.batch_dim ||
         assembly->shape[static_cast<std::size_t>(sharding.batch_dim)] !=
-            batches.microbatches[microbatch].rows)
+            batches.microbatches[index].rows)
       continue;
     const InputGrid grid(*assembly, sharding.batch_dim);
     for (Sample& sample :
-         std::ranges::equal_range(batches.samples, microbatch, {}, &Sample::microbatch)) {
+         std::ranges::equal_range(batches.samples, index, {}, &Sample::microbatch)) {
       sample.rest =
           grid.take(sample.row, {0, grid.length}, is_floating(tensor.dtype()), sample.rest).hash;
     }
@@ -302,8 +302,7 @@ Batches assign_microbatches(const std::vector<Shard>& shards, const BatchShardin
 const Tensor* first_input(const RunGraph& graph) {
   if (graph.calls().empty()) return nullptr;
   for (const Tensor* tensor : graph.call(0).tensors) {
-    const bool has_dims =
-        tensor->missing().empty() && !tensor->shards.front().record->shape.empty();
+    const bool has_dims = tensor->missing().empty() && !tensor->shard_shape().empty();
     if (tensor->id.role == Role::input && has_dims && tensor->shards.front().stage == 0)
       return tensor;
   }
@@ -320,8 +319,7 @@ std::optional<bool> Batches::share_samples(const Shard& a, const Shard& b) const
 std::vector<std::vector<Shard>> Batches::group(const Tensor& tensor) const {
   std::vector<std::vector<Shard>> groups(microbatches.size());
   for (const Shard& shard : tensor.shards) {
-    // A shard that belongs to no microbatch gets a group of its own, which nothing can be paired
-    // with.
+    // A shard of no microbatch gets a group of its own, which pairs with nothing.
     const auto found = microbatch_of.find({shard.stage_rank, shard.microbatch});
     (found != microbatch_of.end() ? groups[found->second] : groups.emplace_back()).push_back(shard);
   }
@@ -370,30 +368,29 @@ std::optional<SampleValues> read_samples(const RunGraph& graph, const BatchShard
       first != nullptr ? labels_and_masks(graph, *first, read.batches) : std::vector<OtherInput>();
   std::vector<Assembly> inputs;
   std::int64_t rows = 0;
-  for (std::size_t microbatch = 0; microbatch < groups.size(); ++microbatch) {
+  for (std::size_t index = 0; index < groups.size(); ++index) {
     if (first == nullptr) {  // Then only their order can pair the microbatches.
-      read.batches.samples.push_back({.microbatch = microbatch});
+      read.batches.samples.push_back({.microbatch = index});
       read.values.emplace_back();
       continue;
     }
-    auto assembly = assemble(groups[microbatch], sharding.layout);
+    auto assembly = assemble(groups[index], sharding.layout);
     if (!assembly || std::ssize(assembly->shape) <= sharding.batch_dim) return std::nullopt;
     rows +=
         std::min(assembly->shape[static_cast<std::size_t>(sharding.batch_dim)], kMaxSamples + 1);
     inputs.push_back(std::move(*assembly));
   }
   const bool by_row = rows <= kMaxSamples;
-  const auto grid_of = [&](std::size_t microbatch) {
+  const auto grid_of = [&](std::size_t index) {
     const InputGrid input =
-        by_row ? InputGrid(inputs[microbatch], sharding.batch_dim) : InputGrid(inputs[microbatch]);
-    return std::pair(input,
-                     by_row ? grids_of(others, microbatch, sharding, input) : InputsByRole());
+        by_row ? InputGrid(inputs[index], sharding.batch_dim) : InputGrid(inputs[index]);
+    return std::pair(input, by_row ? grids_of(others, index, sharding, input) : InputsByRole());
   };
   const bool masks_padding = is_zero_at_padding(inputs.size(), grid_of);
-  for (std::size_t microbatch = 0; microbatch < inputs.size(); ++microbatch) {
-    auto [input, beside] = grid_of(microbatch);
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    auto [input, beside] = grid_of(index);
     if (!masks_padding) beside.erase(NameRole::attention_mask);
-    add_samples(read, microbatch, input, beside, is_floating(first->dtype()));
+    add_samples(read, index, input, beside, is_floating(first->dtype()));
   }
   std::set<std::uint64_t> keys;
   for (const Sample& sample : read.batches.samples) keys.insert(sample.key);

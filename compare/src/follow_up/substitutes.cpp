@@ -36,53 +36,34 @@ std::vector<double> reshard(const Alignment& alignment, std::size_t part, const 
   return values;
 }
 
-class SubstituteWriter {
- public:
-  SubstituteWriter(const RunGraph& candidate, const std::filesystem::path& folder)
-      : candidate_(candidate) {
-    for (const TraceFile& file : candidate.files()) {
-      writers_.push_back(
-          std::make_unique<FileWriter>(step_path(folder, file.header().step, file.header().rank)));
-    }
+/// A recomputation gets what its first pass got.
+void write_shard(FileWriter& file, const Tensor& tensor, const Shard& shard,
+                 std::span<const double> values) {
+  const auto bytes = narrow(values, shard.record->dtype);
+  file.add(shard.record->record(), bytes.data());
+  for (const Shard& again : tensor.recomputed) {
+    const bool same = again.rank == shard.rank && again.microbatch == shard.microbatch &&
+                      again.record->shape == shard.record->shape &&
+                      again.record->dtype == shard.record->dtype;
+    if (same) file.add(again.record->record(), bytes.data());
   }
+}
 
-  void add(const TensorResult& result, const Alignment& alignment) {
-    for (std::size_t part = 0; part < alignment.candidate.size(); ++part) {
-      for (const Tile& tile : alignment.candidate[part].tiles) {
-        // The reference does not say how a sum is to be shared out.
-        if (tile.replicas.front().terms.size() > 1) continue;
-        const auto values = reshard(alignment, part, tile, result.pair.options.scale);
-        for (const ShardSum& replica : tile.replicas) {
-          for (const Shard& holder : replica.holders) add(*result.pair.candidate, holder, values);
-        }
+/// `files` are by rank.
+void write_tensor(std::deque<FileWriter>& files, const TensorPair& pair,
+                  const Alignment& alignment) {
+  for (std::size_t part = 0; part < alignment.candidate.size(); ++part) {
+    for (const Tile& tile : alignment.candidate[part].tiles) {
+      // The reference does not say how a sum is to be shared out.
+      if (tile.replicas.front().terms.size() > 1) continue;
+      const auto values = reshard(alignment, part, tile, pair.options.scale);
+      for (const ShardSum& replica : tile.replicas) {
+        for (const Shard& holder : replica.holders)
+          write_shard(files.at(holder.rank), *pair.candidate, holder, values);
       }
     }
   }
-
-  void commit() {
-    for (std::size_t rank = 0; rank < writers_.size(); ++rank) {
-      const TraceFile& file = candidate_.files()[rank];
-      writers_[rank]->commit(file.header(), file.calls());
-    }
-  }
-
- private:
-  /// A recomputation gets what its first pass got.
-  void add(const Tensor& tensor, const Shard& shard, std::span<const double> values) {
-    const auto bytes = narrow(values, shard.record->dtype);
-    FileWriter& writer = *writers_.at(static_cast<std::size_t>(shard.rank));
-    writer.add(shard.record->record(), bytes.data());
-    for (const Shard& again : tensor.recomputed) {
-      const bool same = again.rank == shard.rank && again.microbatch == shard.microbatch &&
-                        again.record->shape == shard.record->shape &&
-                        again.record->dtype == shard.record->dtype;
-      if (same) writer.add(again.record->record(), bytes.data());
-    }
-  }
-
-  const RunGraph& candidate_;
-  std::vector<std::unique_ptr<FileWriter>> writers_;
-};
+}
 
 }  // namespace
 
@@ -102,13 +83,16 @@ void plan_substitutes(const std::filesystem::path& reference, const std::filesys
     judged = std::make_unique<JudgedRuns>(pair_files(ours.open(step), theirs.open(step), rules),
                                           model, judged.get(), options, executor);
     const Aligner aligner(judged->runs, judged->results.layouts, executor);
-    SubstituteWriter writer(judged->runs.candidate, folder);
+    std::deque<FileWriter> files;
+    for (const int rank : judged->runs.candidate.ranks())
+      files.emplace_back(step_path(folder, step, rank));
     for (const TensorResult& result : judged->results.all) {
       if (!is_wanted(result, what)) continue;
       if (const auto alignment = aligner.align(result.pair, result.layout()))
-        writer.add(result, *alignment);
+        write_tensor(files, result.pair, *alignment);
     }
-    writer.commit();
+    for (const TraceFile& file : judged->runs.candidate.files())
+      files.at(file.header().rank).commit(file.header(), file.calls());
   }
 }
 

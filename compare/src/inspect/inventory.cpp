@@ -6,9 +6,9 @@
 
 #include "graph/assembly.h"
 #include "inspect/value_summary.h"
+#include "trace_input.h"
 #include "ttrace/compare.h"
 #include "ttrace/suggest.h"
-#include "ttrace/trace.h"
 
 namespace ttrace {
 namespace {
@@ -41,17 +41,6 @@ std::optional<std::string> better_pattern(const std::string& pattern, const RunG
   return closest_name(pattern, {names.begin(), names.end()});
 }
 
-std::vector<int> steps_to_list(const Trace& trace, const std::optional<Steps>& wanted) {
-  auto steps = trace.steps();
-  std::erase_if(steps, [&](int step) { return wanted && !wanted->contains(step); });
-  if (steps.empty()) {
-    throw Error(fmt::format("{} has none of the chosen steps", trace.folder().string()),
-                {fmt::format("it has step {}", fmt::join(trace.steps(), ", "))},
-                "choose among those with --steps");
-  }
-  return steps;
-}
-
 void list_step(const RunGraph& graph, const InventoryOptions& options, Inventory& inventory) {
   auto tensors = graph.tensors();
   if (!options.pattern.empty())
@@ -66,7 +55,7 @@ void list_step(const RunGraph& graph, const InventoryOptions& options, Inventory
   inventory.command = graph.info().command;
   inventory.versions = graph.info().versions;
   for (const Tensor* tensor : tensors) {
-    inventory.items.push_back({tensor->id, tensor->dtype(), tensor->shards.front().record->shape,
+    inventory.items.push_back({tensor->id, tensor->dtype(), tensor->shard_shape(),
                                static_cast<int>(tensor->shards.size()),
                                declared_layout(*tensor, options.rules)});
     if (with_values) summarize_values(graph, *tensor, inventory.items.back());
@@ -80,7 +69,7 @@ Inventory take_inventory(const std::filesystem::path& trace, const InventoryOpti
   Inventory inventory;
   if (const auto calibration = Calibration::load(trace))
     inventory.calibration_runs = calibration->runs();
-  for (const int step : steps_to_list(opened, options.steps)) {
+  for (const int step : steps_among(opened, options.steps, trace.string())) {
     try {
       list_step(RunGraph(opened.open(step), nullptr, options.rules), options, inventory);
     } catch (const Error& error) {

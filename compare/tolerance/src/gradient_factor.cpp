@@ -7,8 +7,6 @@
 namespace ttrace {
 namespace {
 
-constexpr double kNear = 0.1;
-
 /// What a run may divide by only after its backward passes, in every combination.
 std::set<double> deferred_divisors(const Batches& batches, int output_slices) {
   double samples = 0;
@@ -30,40 +28,40 @@ std::set<double> deferred_divisors(const Batches& batches, int output_slices) {
   return divisors;
 }
 
+double ratio_of_loss_scales(const Correspondence& runs) {
+  return runs.candidate.info().backward_scale.value_or(1) /
+         runs.reference.info().backward_scale.value_or(1);
+}
+
 }  // namespace
 
-GradientFactors::GradientFactors(const Correspondence& runs, int output_slices) {
-  const SampleMap& samples = runs.samples;
-  const RunInfo& reference = runs.reference.info();
-  const RunInfo& candidate = runs.candidate.info();
-  const double scales = candidate.backward_scale.value_or(1) / reference.backward_scale.value_or(1);
-  usual_ = scales * samples.candidate.replicas / samples.reference.replicas;
-  // A scale that a script applies by hand is not on record.
-  any_power_of_two_ = (!reference.backward_scale || !candidate.backward_scale) &&
-                      (runs.reference.coarsest_dtype(true) == DType::f16 ||
-                       runs.candidate.coarsest_dtype(true) == DType::f16);
+double usual_gradient_factor(const Correspondence& runs) {
+  return ratio_of_loss_scales(runs) * runs.samples.candidate.replicas /
+         runs.samples.reference.replicas;
+}
+
+double nearest_gradient_factor(const Correspondence& runs, int output_slices, double seen) {
+  const auto& [reference, candidate, rules, samples, partners] = runs;
+  double best = usual_gradient_factor(runs);
+  if (!(seen > 0) || !std::isfinite(seen)) return best;
   // The mask that says which tokens count never passes through a module.
-  any_count_ = reference.defers_loss_reduction != candidate.defers_loss_reduction;
+  if (reference.info().defers_loss_reduction != candidate.info().defers_loss_reduction) return seen;
+  // An FP16 loss scale that a script applies by hand is not on record.
+  const bool any_power_of_two =
+      (!reference.info().backward_scale || !candidate.info().backward_scale) &&
+      (reference.coarsest_dtype(true) == DType::f16 ||
+       candidate.coarsest_dtype(true) == DType::f16);
   // Runs that split their batch alike have no reason to differ.
   const bool alike = samples.same_microbatches &&
                      samples.candidate.replicas == samples.reference.replicas &&
                      samples.candidate.slices * output_slices == samples.reference.slices;
-  const auto theirs = deferred_divisors(samples.candidate, output_slices);
+  double gap = 0.1;
   for (const double ours : deferred_divisors(samples.reference, 1)) {
-    for (const double divisor : theirs) {
-      if (!alike || divisor == ours) factors_.push_back(scales * divisor / ours);
-    }
-  }
-}
-
-double GradientFactors::nearest(double seen) const {
-  if (!(seen > 0) || !std::isfinite(seen)) return usual_;
-  if (any_count_) return seen;
-  double best = usual_;
-  double gap = kNear;
-  for (double factor : factors_) {
-    if (any_power_of_two_) factor *= std::exp2(std::round(std::log2(seen / factor)));
-    if (const double off = std::abs(std::log(seen / factor)); off < gap) {
+    for (const double theirs : deferred_divisors(samples.candidate, output_slices)) {
+      double factor = ratio_of_loss_scales(runs) * theirs / ours;
+      if (any_power_of_two) factor *= std::exp2(std::round(std::log2(seen / factor)));
+      const double off = std::abs(std::log(seen / factor));
+      if (!(off < gap) || (alike && theirs != ours)) continue;
       gap = off;
       best = factor;
     }

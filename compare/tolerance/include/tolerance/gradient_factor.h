@@ -4,22 +4,14 @@
 
 namespace ttrace {
 
-/// The factors by which a correct candidate's activation gradients may exceed the reference's.
+/// A correct candidate's activation gradients may be a multiple of the reference's. This is the
+/// factor that follows from the two runs' loss scales and data-parallel sizes.
+[[nodiscard]] double usual_gradient_factor(const Correspondence& runs);
+
+/// The harmless factor nearest to the one that was seen, or the usual one if none is near.
 /// Parameters' gradients may carry none, so this choice moves the blame and never the verdict.
-class GradientFactors {
- public:
-  /// `output_slices` is over how many ranks the candidate spreads the model's output.
-  GradientFactors(const Correspondence& runs, int output_slices);
-
-  /// The factor nearest to the one that was seen, or the usual one if none is near.
-  [[nodiscard]] double nearest(double seen) const;
-  [[nodiscard]] double usual() const { return usual_; }
-
- private:
-  double usual_;
-  std::vector<double> factors_;
-  bool any_power_of_two_;
-  bool any_count_;
-};
+/// `output_slices` is over how many ranks the candidate spreads the model's output.
+[[nodiscard]] double nearest_gradient_factor(const Correspondence& runs, int output_slices,
+                                             double seen);
 
 }  // namespace ttrace

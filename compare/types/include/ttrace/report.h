@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -36,14 +37,21 @@ enum class Cause : std::uint8_t {
 /// The members of `Statistics` that a tolerance bounds.
 enum class Statistic : std::uint8_t { error, gain, row };
 
-[[nodiscard]] std::string_view to_string(Statistic statistic);
-[[nodiscard]] std::string_view to_string(Verdict verdict);
-[[nodiscard]] std::string_view to_string(Phase phase);
-[[nodiscard]] std::string_view to_string(Cause cause);
-[[nodiscard]] std::optional<Phase> parse_phase(std::string_view name);
-[[nodiscard]] std::optional<Cause> parse_cause(std::string_view name);
-[[nodiscard]] std::vector<std::string> phase_names();
-[[nodiscard]] std::vector<std::string> cause_names();
+/// The public names, in the order of the enumerators.
+inline constexpr std::array kStatisticNames = {"error", "gain", "row"};
+inline constexpr std::array kVerdictNames = {"match", "diverged", "incomparable"};
+inline constexpr std::array kPhaseNames = {"setup", "forward", "backward", "gradients",
+                                           "optimizer"};
+inline constexpr std::array kCauseNames = {
+    "missing-reduction", "extra-reduction",   "scale",         "replicas-disagree",
+    "permuted",          "localized",         "stale",         "zeros",
+    "never-ran",         "recompute-differs", "low-precision", "non-finite",
+    "unmasked-padding",  "shared-mask",       "unexplained"};
+
+inline std::string_view to_string(Statistic s) { return kStatisticNames.at(static_cast<int>(s)); }
+inline std::string_view to_string(Verdict v) { return kVerdictNames.at(static_cast<int>(v)); }
+inline std::string_view to_string(Phase phase) { return kPhaseNames.at(static_cast<int>(phase)); }
+inline std::string_view to_string(Cause cause) { return kCauseNames.at(static_cast<int>(cause)); }
 
 /// The first op of a blamed module whose inputs the reference has, and whose result it has not.
 struct Operation {
