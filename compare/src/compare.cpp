@@ -7,6 +7,7 @@
 #include "comparer.h"
 #include "measure/scan.h"
 #include "trace_input.h"
+#include "verdict/verdict.h"
 
 namespace ttrace {
 
@@ -56,7 +57,8 @@ void audit_dropout(Report& report, const std::filesystem::path& reference,
     std::vector<Finding> findings;
     for (const Turn turn : {Turn::dropout_masks, Turn::recomputation, Turn::dropout_rates}) {
       CheckResult checked = run_checks(in, turn);
-      report.audited_masks += checked.checked;
+      report.audited_masks += checked.audited_masks;
+      if (checked.incomparable && !report.problem) report.problem = checked.incomparable;
       std::ranges::move(checked.notes, std::back_inserter(report.notes));
       std::ranges::move(checked.findings, std::back_inserter(findings));
     }
@@ -65,7 +67,6 @@ void audit_dropout(Report& report, const std::filesystem::path& reference,
       finding.waiver = options.rules.waiver(finding).value_or("");
       if (finding.waiver.empty()) {
         report.findings.push_back(std::move(finding));
-        report.verdict = Verdict::diverged;
         break;
       }
       if (std::ranges::count(report.waived, finding.module, &Finding::module) == 0)
@@ -74,7 +75,7 @@ void audit_dropout(Report& report, const std::filesystem::path& reference,
     if (!report.findings.empty()) break;
   }
   std::erase_if(report.notes, [](const Evidence& note) { return note.kind == "unused-rule"; });
-  std::ranges::move(options.rules.unused(), std::back_inserter(report.notes));
+  report = with_verdict(std::move(report), options.rules);
 }
 
 }  // namespace ttrace

@@ -21,8 +21,6 @@ void append(std::vector<Item>& items, std::vector<Item> more) {
   items.insert(items.end(), std::move_iterator(more.begin()), std::move_iterator(more.end()));
 }
 
-Turn next(Turn turn) { return static_cast<Turn>(static_cast<int>(turn) + 1); }
-
 /// The same fault is waived again in every step.
 bool is_listed(const std::vector<Finding>& waived, const Finding& finding) {
   const auto tensor_of = [](const Finding& some) {
@@ -87,7 +85,7 @@ void Comparer::add(std::vector<TraceFile> candidate, Executor& executor) {
     results.exempt(harmlessly_missing(in));
     if (waiver_spreads_ && report_.findings.empty()) results.exempt(all_differing(results));
   } else {
-    check(in, results);
+    apply_checks(in, results);
   }
 
   if (!report_.problem && report_.findings.empty()) append(report_.notes, notes_on_coverage(in));
@@ -108,24 +106,12 @@ void Comparer::set_margins(const RunGraph& reference) {
       Margins(options_.false_alarm_rate, std::ssize(reference.tensors()) * std::ssize(steps_));
 }
 
-CheckResult Comparer::run_turn(const CheckInput& in, Turn turn) {
-  CheckResult checked = run_checks(in, turn);
-  append(report_.notes, checked.notes);
-  if (checked.incomparable && !report_.problem) {
-    report_.problem = checked.incomparable;
-    report_.remedy = checked.remedy;
-  }
-  return checked;
-}
-
-void Comparer::check(const CheckInput& in, TensorResults& results) {
-  for (Turn turn{}; turn <= Turn::finite_reference && !report_.problem; turn = next(turn))
-    append(report_.findings, run_turn(in, turn).findings);
-  const bool comparable = !report_.problem;
+void Comparer::apply_checks(const CheckInput& in, TensorResults& results) {
+  const bool comparable = take_turns(in, results, Turn::same_data, Turn::finite_reference);
   const auto ties = comparable ? explained_by_ties(results) : std::vector<Exemption>();
   results.exempt(ties);
   results.exempt(harmlessly_missing(in));
-  if (comparable) find_root_causes(in, results);
+  if (comparable) take_turns(in, results, Turn::carried_weights, Turn::optimizer);
   if (!report_.findings.empty()) narrow_down(in);
   if (ties.empty()) return;
   report_.problem = tie_evidence(results, ties.size());
@@ -133,11 +119,17 @@ void Comparer::check(const CheckInput& in, TensorResults& results) {
   if (!report_.findings.empty()) report_.notes.push_back(Evidence{"ties-may-hide-faults"});
 }
 
-/// Stops at the first turn with a finding. After one that is waived, it goes on in what does not
-/// depend on it.
-void Comparer::find_root_causes(const CheckInput& in, TensorResults& results) {
-  for (Turn turn = next(Turn::finite_reference); turn < Turn::dropout_masks; turn = next(turn)) {
-    Diagnosis diagnosis = diagnose(in, turn, run_turn(in, turn));
+/// Stops at the first turn that has a finding or cannot tell, and returns whether there was none.
+/// After a finding that is waived, it goes on in what does not depend on it.
+bool Comparer::take_turns(const CheckInput& in, TensorResults& results, Turn first, Turn last) {
+  for (Turn turn = first; turn <= last; turn = static_cast<Turn>(static_cast<int>(turn) + 1)) {
+    const CheckResult checked = run_checks(in, turn);
+    append(report_.notes, checked.notes);
+    if (checked.incomparable) {
+      report_.problem = checked.incomparable;
+      report_.remedy = checked.remedy;
+    }
+    Diagnosis diagnosis = diagnose(in, turn, checked);
     if (diagnosis.leaked) report_.remedy = Remedy::isolate_again;
     std::vector<Finding> kept;
     std::vector<Finding> waived;
@@ -149,7 +141,8 @@ void Comparer::find_root_causes(const CheckInput& in, TensorResults& results) {
     for (Finding& finding : merge_alike(waived)) {
       if (!is_listed(report_.waived, finding)) report_.waived.push_back(std::move(finding));
     }
-    if (!report_.findings.empty() || (diagnosis.is_last && waived.empty())) return;
+    if (report_.problem || !report_.findings.empty() || (diagnosis.is_last && waived.empty()))
+      return false;
     for (const Finding& finding : waived) {
       auto downstream = downstream_of(in, finding);
       for (const Exemption& exempt : downstream)
@@ -157,6 +150,7 @@ void Comparer::find_root_causes(const CheckInput& in, TensorResults& results) {
       results.exempt(std::move(downstream));
     }
   }
+  return true;
 }
 
 void Comparer::narrow_down(const CheckInput& in) {

@@ -41,9 +41,8 @@ class Comparer {
  private:
   [[nodiscard]] Report finished(Report report) const;
   void set_margins(const RunGraph& reference);
-  [[nodiscard]] CheckResult run_turn(const CheckInput& in, Turn turn);
-  void check(const CheckInput& in, TensorResults& results);
-  void find_root_causes(const CheckInput& in, TensorResults& results);
+  void apply_checks(const CheckInput& in, TensorResults& results);
+  bool take_turns(const CheckInput& in, TensorResults& results, Turn first, Turn last);
   void narrow_down(const CheckInput& in);
 
   Trace reference_;

@@ -92,7 +92,13 @@ class Wording {
       if (!is_set && bar < close) chosen += text.substr(bar + 1, close - bar - 1);
       text.remove_prefix(close + 1);
     }
-    return fmt::vformat(chosen.append(text), arguments_);
+    try {
+      return fmt::vformat(chosen.append(text), arguments_);
+    } catch (const fmt::format_error& error) {
+      throw std::logic_error(
+          fmt::format("the words for '{}' in sentences.cpp do not fit its fields: {}",
+                      sentence_->kind, error.what()));
+    }
   }
 
   const Sentence* sentence_;

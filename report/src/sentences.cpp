@@ -10,7 +10,7 @@ constexpr std::string_view kStaleAdvice =
 constexpr std::string_view kAllReduceAdvice =
     "an all-reduce over [the {axis}-parallel group|these ranks] is missing";
 
-// One entry stays on one line, so that it can be searched for.
+// No text is split over lines, so that it can be searched for.
 // clang-format off
 constexpr Sentence kSentences[] = {
     // Findings of the checks.

@@ -20,7 +20,7 @@ CheckResult run_checks(const CheckInput& in, Turn turn) {
     std::ranges::move(one.findings, std::back_inserter(all.findings));
     std::ranges::move(one.differing, std::back_inserter(all.differing));
     std::ranges::move(one.notes, std::back_inserter(all.notes));
-    all.checked += one.checked;
+    all.audited_masks += one.audited_masks;
     if (all.incomparable) continue;
     all.incomparable = std::move(one.incomparable);
     all.remedy = one.remedy;

@@ -9,7 +9,7 @@ namespace {
 constexpr double kNoisy = 0.5;
 
 /// Only a gradient can show that what the candidate lacks of a parameter is mere padding.
-bool is_cut_short(const CheckInput& in, const TensorResult& result) {
+bool lacks_part_of_weight(const CheckInput& in, const TensorResult& result) {
   const TensorId& id = result.id();
   if (id.role != Role::weight ||
       !in.results.layouts.padded_parameters.contains(parameter_name(id)) ||
@@ -75,7 +75,7 @@ Coverage coverage_of(const CheckInput& in) {
     if (!matched && result.status != Status::failed) {
       const bool excused = result.status == Status::excused || result.status == Status::waived;
       coverage.skipped.push_back({result.id(), result.reason, excused});
-    } else if (matched && is_cut_short(in, result)) {
+    } else if (matched && lacks_part_of_weight(in, result)) {
       coverage.skipped.push_back({result.id(), Evidence{"cut-short"}});
     } else {
       coverage.compared.push_back({result.id(), result.phase, matched, result.statistics(),

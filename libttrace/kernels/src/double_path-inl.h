@@ -1,4 +1,10 @@
 // Compares any operands in double precision. Included once per instruction set.
+#if defined(TTRACE_DOUBLE_PATH_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TTRACE_DOUBLE_PATH_INL_H
+#undef TTRACE_DOUBLE_PATH_INL_H
+#else
+#define TTRACE_DOUBLE_PATH_INL_H
+#endif
 
 #include <cmath>
 
@@ -187,3 +193,5 @@ HWY_NOINLINE inline RunTotal add_rows_in_double(const Operands& operands, const 
 }  // namespace
 }  // namespace ttrace::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
+
+#endif

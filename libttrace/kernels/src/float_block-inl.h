@@ -1,4 +1,10 @@
 // Compares one block of two tensors in FP32. Included once per instruction set.
+#if defined(TTRACE_FLOAT_BLOCK_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TTRACE_FLOAT_BLOCK_INL_H
+#undef TTRACE_FLOAT_BLOCK_INL_H
+#else
+#define TTRACE_FLOAT_BLOCK_INL_H
+#endif
 
 #include <algorithm>
 
@@ -131,3 +137,5 @@ void float_block(const std::byte* r, const std::byte* c, std::size_t size,
 }  // namespace
 }  // namespace ttrace::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
+
+#endif

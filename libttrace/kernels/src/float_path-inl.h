@@ -1,4 +1,10 @@
 // Decides which blocks FP32 can compare, and how. Included once per instruction set.
+#if defined(TTRACE_FLOAT_PATH_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TTRACE_FLOAT_PATH_INL_H
+#undef TTRACE_FLOAT_PATH_INL_H
+#else
+#define TTRACE_FLOAT_PATH_INL_H
+#endif
 
 #include "float_block-inl.h"
 #include "ttrace/row_difference.h"
@@ -150,3 +156,5 @@ class FloatPath {
 }  // namespace
 }  // namespace ttrace::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,5 +1,4 @@
 // Loads numbers of any dtype into vectors. Included once per instruction set.
-// It alone needs Highway's guard: each of the other -inl.h files has a single includer.
 #if defined(TTRACE_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TTRACE_LANES_INL_H
 #undef TTRACE_LANES_INL_H

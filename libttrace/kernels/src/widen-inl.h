@@ -1,4 +1,10 @@
 // Converts to double precision, and checks values. Included once per instruction set.
+#if defined(TTRACE_WIDEN_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TTRACE_WIDEN_INL_H
+#undef TTRACE_WIDEN_INL_H
+#else
+#define TTRACE_WIDEN_INL_H
+#endif
 
 #include <algorithm>
 #include <array>
@@ -160,3 +166,5 @@ inline bool values_fit(Values values, std::int64_t count, DType dtype) {
 }  // namespace
 }  // namespace ttrace::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
+
+#endif

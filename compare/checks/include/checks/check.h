@@ -13,21 +13,22 @@ enum class Turn : std::uint8_t {
   same_random_draws,
   finite_reference,
 
-  carried_weights,
-  structure,
+  carried_weights,  ///< From the step before.
+  structure,        ///< The model's parameters and modules, and the batch's samples.
   fp8_scales,
-  starting_values,
+  starting_values,  ///< Of the weights, the buffers and the model's inputs.
   padding,
   isolation,  ///< Only for an isolated run, in which each module is judged on its own.
   forward,
   recomputation,
-  backward,
-  gradients,
+  backward,   ///< The gradients of activations.
+  gradients,  ///< Those of parameters.
   reduction_dtype,
   gradient_norm,
-  optimizer,
+  optimizer,  ///< Its state and its updates.
 
-  // Only for a pair of runs with dropout on, whose tensors are not compared.
+  // The audit of two runs with dropout on takes these turns, and `recomputation`. It compares no
+  // tensors, so `CheckInput::results.all` is empty.
   dropout_masks,
   dropout_rates,
 };
@@ -58,7 +59,7 @@ struct CheckResult {
   std::optional<Evidence> incomparable;        ///< Why the check cannot tell.
   Remedy remedy = Remedy::none;                ///< For that.
   std::vector<Evidence> notes;
-  int checked = 0;  ///< How many things it looked at, where a report says so.
+  int audited_masks = 0;
 };
 
 /// Calls every check, and joins their results.
@@ -67,7 +68,8 @@ struct CheckResult {
 ///
 ///     CheckResult check_NAME(const CheckInput& in, Turn turn)
 ///
-/// which passes unless it is its turn. The build finds the file.
+/// which passes unless it is its turn. The build finds the file. Under MPI and in the live check,
+/// reading values is a collective, so a check must do the same in every process.
 [[nodiscard]] CheckResult run_checks(const CheckInput& in, Turn turn);
 
 /// A finding about a tensor, with no cause yet.

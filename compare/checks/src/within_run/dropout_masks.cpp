@@ -16,7 +16,7 @@ constexpr std::size_t kNeighbours = 256;
 bool hold_other_tokens(const CheckInput& in, const Shard& a, const Shard& b) {
   const auto context_index = [&](const Shard& shard) {
     for (const Coordinate& at : in.candidate.axes(shard.rank)) {
-      if (in.candidate.kind_of(at) == NameRole::context) return at.index;
+      if (in.candidate.axis_role(at) == NameRole::context) return at.index;
     }
     return 0;
   };
@@ -69,7 +69,7 @@ CheckResult check_dropout_masks(const CheckInput& in, Turn turn) {
         !inputs->missing().empty() || !masks->missing().empty() || in.runs.rules.ignores(id)) {
       continue;
     }
-    ++checked.checked;
+    ++checked.audited_masks;
     for (std::size_t b = 0; b < masks->shards.size(); ++b) {
       for (std::size_t a = b > kNeighbours ? b - kNeighbours : 0; a < b; ++a) {
         compare_shards(in, *inputs, *masks, a, b, checked);

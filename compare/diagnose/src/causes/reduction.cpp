@@ -114,8 +114,8 @@ std::string axis_of_group(const RunGraph& run, const std::vector<int>& ranks) {
       }
     }
     if (indices.size() == ranks.size() && std::ssize(ranks) == at.size &&
-        run.kind_of(at) != NameRole::none)
-      return std::string(to_string(run.kind_of(at)));
+        run.axis_role(at) != NameRole::none)
+      return std::string(to_string(run.axis_role(at)));
   }
   return {};
 }

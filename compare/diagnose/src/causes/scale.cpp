@@ -33,7 +33,7 @@ std::vector<int> replica_group_of_size(const Symptom& symptom, double factor) {
     for (const Coordinate& along : first) {
       // The expert axis overlaps the others.
       const auto same_elsewhere = [&](const Coordinate& a, const Coordinate& b) {
-        return a.axis == along.axis || a == b || run.kind_of(a) == NameRole::expert;
+        return a.axis == along.axis || a == b || run.axis_role(a) == NameRole::expert;
       };
       if (std::ranges::equal(first, run.axes(holder.rank), same_elsewhere))
         groups[along.axis].insert(holder.rank);
@@ -113,7 +113,7 @@ std::vector<Evidence> sizes_equal_to(const CheckInput& in, double factor) {
       found.push_back(Evidence{"axis-size", {{"inverse", inverse}, {"axis", kind}}});
   };
   const Batches& batches = in.runs.samples.candidate;
-  for (const Coordinate& at : in.candidate.axes(0)) add_axis(in.candidate.kind_of(at), at.size);
+  for (const Coordinate& at : in.candidate.axes(0)) add_axis(in.candidate.axis_role(at), at.size);
   add_axis(NameRole::data, batches.replicas);
   if (found.empty() && equals(static_cast<double>(in.candidate.files().size())))
     found.push_back(Evidence{"rank-count", {{"inverse", inverse}}});

@@ -60,7 +60,7 @@ class RunGraph {
   [[nodiscard]] const std::vector<Coordinate>& axes(int rank) const {
     return files_.at(static_cast<std::size_t>(rank)).header().axes;
   }
-  [[nodiscard]] NameRole kind_of(const Coordinate& at) const {
+  [[nodiscard]] NameRole axis_role(const Coordinate& at) const {
     return info_.role_of(NameOf::axis, at.axis);
   }
 
