@@ -21,16 +21,15 @@ std::set<std::string> blamed_modules(const Report& report) {
 
 }  // namespace
 
-StagedCheck::StagedCheck(const Gate::Candidate& request, fs::path folder, ReferenceRuns& references,
-                         Recorder& recorder)
+StagedCheck::StagedCheck(const Gate::Candidate& request, const fs::path& folder,
+                         ReferenceRuns& references, Recorder& recorder)
     : request_(request),
-      folder_(std::move(folder)),
       references_(references),
       recorder_(recorder),
       reference_(&references.plain()),
       candidate_{.command = {"sh", "-c", request.command},
-                 .folder = folder_ / "candidate",
-                 .log = folder_ / "candidate.log",
+                 .folder = folder / "candidate",
+                 .log = folder / "candidate.log",
                  .run = reference_->run,
                  .rules = request.options.rules,
                  .timeout = request.timeout} {}
@@ -110,10 +109,8 @@ void StagedCheck::calibrate() {
   const DType dtype = traits_of(candidate_.folder).dtype;
   const int cost = ReferenceRuns::calibration_jobs(*reference_, dtype, Mode::plain);
   const int replays = report_.remedy == Remedy::replay_routing ? 1 : 0;
-  if (cost > 0 && !recorder_.can_launch(cost + replays)) {
-    notes_.push_back(Evidence{"no-room-to-calibrate", {{"runs", cost}}});
-    return;
-  }
+  const Evidence no_room{"no-room-to-calibrate", {{"runs", cost}}};
+  if (cost > 0 && !has_room(cost + replays, no_room)) return;
   references_.calibrate(*reference_, dtype, Mode::plain);
   calibrated_ = true;
   compare_runs();
@@ -166,7 +163,7 @@ void StagedCheck::isolate(Report& report) {
 /// Records the blamed modules' ops in the reference, and in the candidate unless it has them.
 void StagedCheck::find_op(Report& report, CompareOptions options) {
   Recording with_ops = reference_->follow_up("ops");
-  with_ops.folder = folder_ / with_ops.folder.filename();
+  with_ops.folder = candidate_.folder.parent_path() / with_ops.folder.filename();
   with_ops.log = with_ops.folder.string() + ".log";
   with_ops.run.steps.end = options.steps->end;
   with_ops.run.ops = blamed_modules(report);

@@ -8,7 +8,7 @@ namespace ttrace {
 class StagedCheck {
  public:
   /// `folder` takes the candidate's traces and logs.
-  StagedCheck(const Gate::Candidate& request, std::filesystem::path folder,
+  StagedCheck(const Gate::Candidate& request, const std::filesystem::path& folder,
               ReferenceRuns& references, Recorder& recorder);
 
   /// Runs the stages up to the verdict. A failure gives the verdict `incomparable`.
@@ -35,7 +35,6 @@ class StagedCheck {
   [[nodiscard]] std::set<std::string> candidate_names(const std::set<std::string>& modules) const;
 
   const Gate::Candidate& request_;
-  std::filesystem::path folder_;
   ReferenceRuns& references_;
   Recorder& recorder_;
   const Recording* reference_;  ///< The one of `references_` that is being compared with.

@@ -51,9 +51,9 @@ class MpiCommunicator final : public Communicator {
   /// MPI counts in `int`, and its buffers grow with the message.
   template <typename Item, typename Call>
   static void in_parts(std::span<Item> items, Call call) {
-    constexpr std::size_t kMostItems = 1 << 20;
-    for (std::size_t at = 0; at < items.size(); at += kMostItems)
-      call(&items[at], static_cast<int>(std::min(kMostItems, items.size() - at)));
+    constexpr std::size_t kMaxItems = 1 << 20;
+    for (std::size_t at = 0; at < items.size(); at += kMaxItems)
+      call(&items[at], static_cast<int>(std::min(kMaxItems, items.size() - at)));
   }
 
   int rank_ = 0;

@@ -113,8 +113,8 @@ int run_compare(const Arguments& arguments) {
   try {
     mpi = join_mpi_communicator(arguments.mpi);
   } catch (const Error&) {
-    arguments.reports.write_placeholders(false,
-                                         inputs);  // An earlier verdict must not stay in them.
+    // An earlier verdict must not stay in the report files.
+    arguments.reports.write_placeholders(false, inputs);
     throw;
   }
   // mpirun gives its ranks a terminal, even a lone one, wherever its own output goes.

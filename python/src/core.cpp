@@ -3,8 +3,6 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
-#include <mutex>
-
 #include "translate.h"
 #include "ttrace/agree.h"
 #include "ttrace/compare.h"
@@ -41,15 +39,12 @@ using Rendered = std::pair<py::bytes, py::bytes>;
 
 /// Makes a report without the GIL.
 Rendered render(const std::function<Report()>& make) {
-  std::string json;
-  std::string text;
-  {
+  const auto texts = [&] {
     const py::gil_scoped_release released;
     const Report report = make();
-    json = to_json(report);
-    text = to_text(report);
-  }
-  return {py::bytes(json), py::bytes(text)};
+    return std::pair(to_json(report), to_text(report));
+  };
+  return texts();
 }
 
 Rendered rendered(const Report& report) { return {to_json(report), to_text(report)}; }
@@ -69,7 +64,7 @@ Content& from_capsule(const py::object& capsule, const char* name) {
 }
 
 void bind_live(py::module_& m) {
-  py::class_<LiveCheck>(m, "LiveRun", py::module_local())
+  py::class_<LiveCheck>(m, "LiveCheck", py::module_local())
       .def(py::init([](const Path& reference, const std::optional<Path>& rules,
                        const std::optional<std::string>& steps, std::optional<double> rate) {
         const py::gil_scoped_release released;
@@ -123,7 +118,8 @@ struct PythonLauncher final : Launcher {
 
 Rendered check_commands(const std::string& reference, const std::string& candidate,
                         const std::map<std::string, std::string>& settings,
-                        PythonLauncher& launcher) {
+                        const PythonLauncher::RunJob& run, const PythonLauncher::Print& print) {
+  PythonLauncher launcher(run, print);
   return render([&] {
     Report report;
     const auto problem = catch_problem([&] {
@@ -138,42 +134,19 @@ Rendered check_commands(const std::string& reference, const std::string& candida
 void calibrate_steps(const Path& folder, const std::string& command,
                      const std::optional<std::string>& steps,
                      const std::optional<std::string>& dtype, bool overwrite,
-                     PythonLauncher& launcher) {
+                     const PythonLauncher::RunJob& run) {
   const auto parsed = dtype ? parse_dtype(*dtype) : std::nullopt;
   if (dtype && !(parsed && is_floating(*parsed) && size_of(*parsed) > 1)) {
     throw Error("cannot calibrate for " + *dtype, {},
                 "give the dtype of the candidate's activations, such as torch.bfloat16");
   }
+  PythonLauncher launcher(run, nullptr);
   record_in_process({.command = {"sh", "-c", command},
                      .folder = folder,
                      .run = {.steps = steps ? parse_steps(*steps) : Steps{}},
                      .overwrite = overwrite},
                     parsed, launcher);
 }
-
-void bind_check(py::module_& m) {
-  py::class_<PythonLauncher>(m, "Launcher", py::module_local())
-      .def(py::init<PythonLauncher::RunJob, PythonLauncher::Print>());
-  m.def("check", &check_commands);
-  m.def("calibrate", &calibrate_steps, NoGil());
-}
-
-/// Python's threads may share a reader, and call it without the GIL.
-struct SharedReader {
-  SharedReader(const Path& trace, const std::optional<Path>& reference,
-               const std::optional<Path>& rules)
-      : reader(trace, reference, rules_from(rules)) {}
-
-  template <typename Method, typename... Arguments>
-  auto call(Method method, const Arguments&... arguments) {
-    const py::gil_scoped_release released;
-    const std::scoped_lock lock(mutex);
-    return (reader.*method)(arguments...);
-  }
-
-  TraceReader reader;
-  std::mutex mutex;
-};
 
 void bind_reader(py::module_& m) {
   py::class_<WholeTensor>(m, "WholeTensor", py::buffer_protocol(), py::module_local())
@@ -183,20 +156,19 @@ void bind_reader(py::module_& m) {
         return py::buffer_info(t.bytes.data(), 1, "B", std::ssize(t.bytes));
       });
 
-  py::class_<SharedReader>(m, "Reader", py::module_local())
-      .def(py::init<const Path&, const std::optional<Path>&, const std::optional<Path>&>())
-      .def("steps", [](const SharedReader& shared) { return shared.reader.steps(); })
-      .def("names",
-           [](SharedReader& shared, int step, const std::string& pattern) {
-             return shared.call(&TraceReader::names, step, pattern);
-           })
-      .def("microbatches",
-           [](SharedReader& s, int step) { return s.call(&TraceReader::microbatches, step); })
-      .def("read", [](SharedReader& shared, std::string name, int step,
+  py::class_<TraceReader>(m, "Reader", py::module_local())
+      .def(py::init([](const Path& trace, const std::optional<Path>& reference,
+                       const std::optional<Path>& rules) {
+        return std::make_unique<TraceReader>(trace, reference, rules_from(rules));
+      }))
+      .def("steps", &TraceReader::steps)
+      .def("names", &TraceReader::names, NoGil())
+      .def("microbatches", &TraceReader::microbatches, NoGil())
+      .def("read", [](TraceReader& reader, std::string name, int step,
                       std::optional<int> microbatch, std::optional<int> replica, bool widen) {
-        const TraceReader::Query query{std::move(name), step, microbatch, replica, widen};
+        const py::gil_scoped_release released;
         try {
-          return shared.call(&TraceReader::read, query);
+          return reader.read({std::move(name), step, microbatch, replica, widen});
         } catch (const NotAligned& error) {
           throw Error(error.problem().summary, {to_text(error.reason)}, error.problem().help);
         }
@@ -209,7 +181,8 @@ void bind_reader(py::module_& m) {
 PYBIND11_MODULE(_core, m) {
   py::register_local_exception_translator(ttrace::translate);
   m.def("compare", &ttrace::compare_traces);
-  ttrace::bind_check(m);
+  m.def("check", &ttrace::check_commands);
+  m.def("calibrate", &ttrace::calibrate_steps, ttrace::NoGil());
   ttrace::bind_reader(m);
   ttrace::bind_live(m);
 }

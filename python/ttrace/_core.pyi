@@ -7,6 +7,8 @@ from typing import TypeAlias
 
 _Path: TypeAlias = str | PathLike[str]
 _Rendered: TypeAlias = tuple[bytes, bytes]
+_RunJob: TypeAlias = Callable[[str, Path, Path], bool]
+_Print: TypeAlias = Callable[[str], None]
 
 class WholeTensor:
     @property
@@ -24,7 +26,7 @@ class Reader:
         self, name: str, step: int, microbatch: int | None, replica: int | None, widen: bool, /
     ) -> WholeTensor: ...
 
-class LiveRun:
+class LiveCheck:
     def __init__(
         self, reference: _Path, rules: _Path | None, steps: str | None, rate: float | None, /
     ) -> None: ...
@@ -32,12 +34,7 @@ class LiveRun:
     def undecided(self) -> bool: ...
     def before_any_step(self) -> _Rendered: ...
     def if_it_goes_on(self) -> _Rendered | None: ...
-    def add(self, step: object, team: object, /) -> _Rendered: ...
-
-class Launcher:
-    def __init__(
-        self, run: Callable[[str, Path, Path], bool], print: Callable[[str], None] | None, /
-    ) -> None: ...
+    def add(self, step: object, communicator: object, /) -> _Rendered: ...
 
 def incomparable(summary: bytes, evidence: list[bytes], help: bytes, /) -> _Rendered: ...
 def compare(
@@ -49,7 +46,7 @@ def compare(
     /,
 ) -> _Rendered: ...
 def check(
-    reference: str, candidate: str, settings: dict[str, bytes], launcher: Launcher, /
+    reference: str, candidate: str, settings: dict[str, bytes], run: _RunJob, print: _Print, /
 ) -> _Rendered: ...
 def calibrate(
     folder: _Path,
@@ -57,6 +54,6 @@ def calibrate(
     steps: str | None,
     dtype: str | None,
     overwrite: bool,
-    launcher: Launcher,
+    run: _RunJob,
     /,
 ) -> None: ...

@@ -3,7 +3,7 @@
 import os
 import sys
 
-_said: set[str] = set()
+_printed: set[str] = set()
 
 
 class TraceError(RuntimeError):
@@ -24,6 +24,6 @@ def notice(text: str) -> None:
         first = distributed.get_rank() == 0
     else:
         first = os.environ.get("RANK", "0") == "0"
-    if first and text not in _said:
-        _said.add(text)
+    if first and text not in _printed:
+        _printed.add(text)
         print(f"ttrace: {text}", file=sys.stderr, flush=True)

@@ -1,10 +1,8 @@
 """The outcome of a comparison, as typed values. The fields are the keys of the JSON report."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 Verdict = Literal["match", "diverged", "incomparable"]
 Phase = Literal["setup", "forward", "backward", "gradients", "optimizer"]
@@ -138,25 +136,11 @@ class Report:
         return self._json
 
 
-# The class of the JSON objects under each key.
-_CLASSES = {
-    "findings": Finding,
-    "waived": Finding,
-    "op": Operation,
-    "problem": Problem,
-    "strength": Strength,
-    "noisy": NoisyTensor,
-    "coverage": Coverage,
-    "skipped": Skip,
-    "tensors": Comparison,
-    "measured": Statistics,
-    "thresholds": Statistics,
-}
-
-
 def _convert(value: Any, kind: Any) -> Any:
+    """Parsed JSON as a field's type. An object's is a dataclass `X`, `X | None` or `tuple[X, ...]`."""
     if isinstance(value, dict):
-        return kind(*(_convert(value[key], _CLASSES.get(key)) for key in kind.__annotations__))
+        kind = (get_args(kind) or [kind])[0]
+        return kind(*(_convert(value[key], field) for key, field in kind.__annotations__.items()))
     return tuple(_convert(item, kind) for item in value) if isinstance(value, list) else value
 
 

@@ -1,5 +1,6 @@
 """The `ttrace_check` fixture. pytest finds it by itself."""
 
+import functools
 import os
 import sys
 import tempfile
@@ -77,8 +78,8 @@ class Check:
         }
         settings = {key: os.fsencode(str(v)) for key, v in options.items() if v is not None}
         _build.library()  # Builds the capture code if need be, so that no rank has to.
-        launcher = _core.Launcher(run, lambda line: print(f"ttrace: {line}", file=sys.stderr))
-        as_json, as_text = _core.check(reference, candidate, settings, launcher)
+        progress = functools.partial(print, "ttrace:", file=sys.stderr)
+        as_json, as_text = _core.check(reference, candidate, settings, run, progress)
         (folder / "report.json").write_bytes(as_json)
         (folder / "report.txt").write_bytes(as_text)
         report = parse_report((as_json, as_text))

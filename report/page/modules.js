@@ -3,7 +3,7 @@
 
 class Modules {
   static PAGE = 200;
-  static MOST_UNFOLDED = 300;
+  static MAX_UNFOLDED = 300;
   static WORDS = { match: "matches", diverged: "differs", noisy: "too noisy to judge", skipped: "not compared" };
 
   constructor(onPick) {
@@ -53,7 +53,7 @@ class Modules {
       for (let node = this.node(tensor.module); node; node = node.parent) ++node[tensor.state];
     }
     if (words.length === 0 && !differing) return;
-    for (const node of [...this.nodes.values()].slice(0, Modules.MOST_UNFOLDED)) node.unfolded = true;
+    for (const node of [...this.nodes.values()].slice(0, Modules.MAX_UNFOLDED)) node.unfolded = true;
   }
 
   node(name) {

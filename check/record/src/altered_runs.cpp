@@ -13,19 +13,18 @@ namespace fs = std::filesystem;
 
 constexpr int kMaxSubstitutionRuns = 3;
 
-/// Writes the recording's substitutes, if it takes any.
-void write_substitutes(const Recording& recording, const fs::path& reference,
-                       const fs::path& earlier) {
-  if (recording.run.substitution == Substitution::none) return;
+/// Runs `work` with the recording's substitutes in its folder, if it takes any.
+void with_substitutes(const Recording& recording, const fs::path& reference,
+                      const fs::path& earlier, const std::function<void()>& work) {
+  if (recording.run.substitution == Substitution::none) return work();
   const fs::path folder = recording.folder / kSubstitutesFolder;
+  const Cleanup cleanup([&] {
+    remove_trace_files(folder);
+    fs::remove(folder);
+  });
   remove_trace_files(folder);
   plan_substitutes(reference, earlier, recording.rules, recording.run.substitution, folder);
-}
-
-void remove_substitutes(const Recording& recording) {
-  if (recording.run.substitution == Substitution::none) return;
-  remove_trace_files(recording.folder / kSubstitutesFolder);
-  fs::remove(recording.folder / kSubstitutesFolder);
+  work();
 }
 
 }  // namespace
@@ -36,11 +35,7 @@ Report Recorder::record_with_substitutes(Recording recording, const fs::path& re
   recording.run.substitution = what;
   recording.run.steps.end = std::min(recording.run.steps.end, last_step(earlier) + 1);
   for (int run = 1;; ++run) {
-    {
-      const Cleanup cleanup([&] { remove_substitutes(recording); });
-      write_substitutes(recording, reference, earlier);
-      record(recording);
-    }
+    with_substitutes(recording, reference, earlier, [&] { record(recording); });
     Report report = compare(reference, recording.folder, options);
     const bool incomplete =
         report.remedy == Remedy::isolate_again || report.remedy == Remedy::replay_routing;
@@ -70,9 +65,7 @@ void Recorder::calibrate(const Recording& recording, std::optional<DType> candid
     throw Error(fmt::format("cannot calibrate: {} holds another trace", jittered.folder.string()),
                 {"the runs with jitter are recorded there"}, "move that trace away");
   }
-  {
-    const Cleanup cleanup([&] { remove_substitutes(jittered); });
-    write_substitutes(jittered, recording.folder, recording.folder);
+  with_substitutes(jittered, recording.folder, recording.folder, [&] {
     const int runs = Calibration::runs_for(mode);
     for (int run = 1; run <= runs; ++run) {
       set_status(
@@ -81,7 +74,7 @@ void Recorder::calibrate(const Recording& recording, std::optional<DType> candid
       record(jittered);
       ttrace::calibrate(calibration, recording.folder, jittered.folder);
     }
-  }
+  });
   calibration.save(recording.folder);
   remove_trace_files(jittered.folder);
   std::error_code ignored;

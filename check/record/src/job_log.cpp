@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::size_t kLogLines = 25;
 constexpr const char* kTraceback = "Traceback (most recent call last):";
-constexpr std::size_t kLongestLogLine = 400;
+constexpr std::size_t kMaxLineBytes = 400;
 constexpr std::streamoff kLogTailBytes = 1 << 16;
 
 std::string as_displayed(const std::string& raw) {
@@ -26,7 +26,7 @@ std::string as_displayed(const std::string& raw) {
     }
   }
   line.erase(line.find_last_not_of(' ') + 1);
-  return line.size() > kLongestLogLine ? line.substr(0, kLongestLogLine) + "..." : line;
+  return line.size() > kMaxLineBytes ? line.substr(0, kMaxLineBytes) + "..." : line;
 }
 
 /// The exception and its innermost frame. Its lines may all start with a rank's prefix.

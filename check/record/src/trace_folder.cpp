@@ -28,12 +28,12 @@ bool begins_as_hdf5(const fs::path& file) {
 
 /// Why the file may be the user's, or nothing if its name or its content shows it to be ttrace's.
 std::optional<std::string> why_foreign(const fs::path& file) {
-  static const std::regex kWholeMarkName(R"(incomplete-rank\d+-[0-9a-f]{16}\.txt)");
+  static const std::regex kMarkerName(R"(incomplete-rank\d+-[0-9a-f]{16}\.txt)");
   const std::string name = file.filename().string();
   std::error_code ignored;
   if (fs::is_directory(file, ignored)) return "it is a folder";
   if (is_incomplete_marker(name)) {
-    if (std::regex_match(name, kWholeMarkName)) return std::nullopt;
+    if (std::regex_match(name, kMarkerName)) return std::nullopt;
     return "its name would mark the trace as incomplete";
   }
   // An empty file has nothing to lose, and an unfinished one cannot be parsed.

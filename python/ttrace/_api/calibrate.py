@@ -37,21 +37,18 @@ def calibrate(
 
     The steps run six times, each time from the state at this call. Afterwards, and after an error,
     the model, its gradients, the optimizer and the global random generators are bit for bit as they
-    were. With several ranks, all must call this.
+    were. With several ranks, all must call this. `model`, `include`, `exclude` and `level` are as
+    for `trace`.
 
     Args:
         step: Runs one whole training step, given its number from 0. The same number must bring
             the same data.
-        model: As for `trace`.
         optimizer: The optimizer that `step` steps.
         path: The trace's folder.
         steps: Which steps to trace, as "A:B". The default is the first two.
         restore: A list of what else `step` changes, such as a scheduler, a `GradScaler` or a generator.
         candidate_dtype: The dtype that the candidates compute in, if it is the coarser one.
         overwrite: Whether to replace a trace that the folder holds.
-        include: As for `trace`.
-        exclude: As for `trace`.
-        level: As for `trace`.
 
     Raises:
         TraceError: The step does not repeat itself, or could not be traced or stored.
@@ -101,11 +98,10 @@ def calibrate(
         others_idle = True
         return True
 
-    launcher = _core.Launcher(run_on_all_ranks, None)
     dtype = None if candidate_dtype is None else str(candidate_dtype).removeprefix("torch.")
     try:
         _core.calibrate(
-            Path(path).absolute(), shlex.join(sys.argv), chosen, dtype, overwrite, launcher
+            Path(path).absolute(), shlex.join(sys.argv), chosen, dtype, overwrite, run_on_all_ranks
         )
     except TraceError as problem:
         if others_idle:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,17 +21,20 @@ class Trace:
         self.path = path
         self.steps = tuple(reader.steps())
         self._reader = reader
+        self._lock = threading.Lock()  # The reader is not thread-safe, and releases the GIL.
 
     def __repr__(self) -> str:
         return f"<ttrace.Trace of {self.path}, steps {list(self.steps)}>"
 
     def names(self, pattern: str = "", *, step: int | None = None) -> list[str]:
         """The tensors in execution order, or those that a pattern of `ttrace show` selects."""
-        return self._reader.names(self._step(step), pattern)
+        with self._lock:
+            return self._reader.names(self._step(step), pattern)
 
     def microbatches(self, *, step: int | None = None) -> int:
         """How many microbatches a step has, over all data-parallel replicas."""
-        return self._reader.microbatches(self._step(step))
+        with self._lock:
+            return self._reader.microbatches(self._step(step))
 
     def tensor(
         self,
@@ -55,7 +59,8 @@ class Trace:
         """
         import torch
 
-        whole = self._reader.read(name, self._step(step), microbatch, replica, False)
+        with self._lock:
+            whole = self._reader.read(name, self._step(step), microbatch, replica, False)
         dtype = getattr(torch, whole.dtype)
         if 0 in whole.shape:
             return torch.empty(whole.shape, dtype=dtype)
@@ -72,7 +77,8 @@ class Trace:
         """As `tensor`, and without torch. NumPy has no bfloat16, so that comes as float32."""
         import numpy
 
-        whole = self._reader.read(name, self._step(step), microbatch, replica, True)
+        with self._lock:
+            whole = self._reader.read(name, self._step(step), microbatch, replica, True)
         return numpy.frombuffer(memoryview(whole), whole.dtype).reshape(whole.shape)
 
     def _step(self, step: int | None) -> int:

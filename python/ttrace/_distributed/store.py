@@ -1,9 +1,9 @@
 """The job's c10d key-value store, under a prefix of ttrace's own."""
 
 import os
-import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import torch.distributed as dist
@@ -33,19 +33,17 @@ class _StoreWithTimeout:
 
 
 def _call_with_timeout(call: Callable[..., Any], *arguments: Any) -> Any:
-    answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    answer: Future[Any] = Future()
 
     def ask() -> None:
         try:
-            answers.put(call(*arguments))
+            answer.set_result(call(*arguments))
         except Exception as failure:
-            answers.put(RuntimeError(str(failure)))
+            answer.set_exception(RuntimeError(str(failure)))
 
     thread = threading.Thread(target=ask, daemon=True)
     thread.start()
     thread.join(FILE_SECONDS)
-    if answers.empty():
+    if not answer.done():
         raise RuntimeError(f"its file gave no answer within {FILE_SECONDS:g} s")
-    if isinstance(answer := answers.get(), RuntimeError):
-        raise answer
-    return answer
+    return answer.result()

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import dataclasses
 import hashlib
 import os
 import shlex
@@ -10,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ttrace import _core
 from ttrace._capture.model import Weight, chunks_of
@@ -26,8 +25,7 @@ from ttrace._session import host_memory
 from ttrace._session.policy import Policy
 
 
-@dataclasses.dataclass(frozen=True)
-class LiveOptions:
+class LiveOptions(NamedTuple):
     """The arguments of `trace` that say what to compare with, and how."""
 
     reference: Path
@@ -46,7 +44,7 @@ class LiveSession:
         self._key_prefix = new_key_prefix("live")
         self._blocks = 0
         self._inside = False
-        self._native: _core.LiveRun | None = None
+        self._native: _core.LiveCheck | None = None
         self._run = capture.Run()
         self._report_if_continued: Report | None = None
         self._printing_pid = os.getpid() if world()[0] == 0 else None
@@ -120,7 +118,7 @@ class LiveSession:
             self._fail(failure, policy)
 
     def _open(self) -> None:
-        self._native = _core.LiveRun(*dataclasses.astuple(self._options))
+        self._native = _core.LiveCheck(*self._options)
         self._run.id = self._key_prefix
         self._run.command = shlex.join(sys.argv)
         self._run.steps = capture.parse_steps("{}:{}".format(*self._native.steps()))
