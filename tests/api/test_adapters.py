@@ -97,3 +97,22 @@ def test_a_broken_entry_point_is_named_and_its_trace_never_passes(
     for words in (f"adapter 'mine = {target}'", reason, "help: repair or uninstall engine"):
         assert words in result.text
     assert ttrace("compare", trace, trace).status == 2
+
+
+def test_a_misspelt_role_is_refused(lab, script, tmp_path):
+    body = """
+        with ttrace.trace(model, optimizer, path=sys.argv[1]):
+            train_step()
+    """
+    job, trace = shutil.move(script(body), tmp_path), tmp_path / "trace"
+    (tmp_path / "engine.py").write_text(
+        "from ttrace.adapters import Adapter\n"
+        "class Mine(Adapter):\n"
+        "    def role(self, kind, name): return 'experts' if name == 'head' else None\n"
+    )
+    (installed := tmp_path / "engine-1.0.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: engine\nVersion: 1.0\n")
+    (installed / "entry_points.txt").write_text("[ttrace.adapters]\nmine = engine:Mine\n")
+    result = lab.run(job, 1, str(trace))
+    assert result.status != 0 and "the module 'head' the unknown role 'experts'" in result.text
+    assert ttrace("compare", trace, trace).status == 2

@@ -5,7 +5,18 @@ from typing import Any
 
 from ttrace._capture.model import Model
 from ttrace._capture.selection import Selection
+from ttrace._errors import error
 from ttrace._introspect import version_fact
+
+_KNOWN_ROLES = {
+    "axis": ["data", "tensor", "context", "expert", "pipeline"],
+    "input": ["labels", "attention_mask", "positions"],
+    "state": ["first_moment", "second_moment"],
+    "module": ["expert"],
+    "type": ["dropout"],
+    "weight": ["weight", "bias"],
+    "buffer": ["scale"],
+}
 
 
 def model_facts(run: Any, model: Model, selection: Selection) -> dict[str, str]:
@@ -40,6 +51,11 @@ def role_facts(
     for kind in names:
         for name in names[kind]:
             role = role_of(kind, name)
+            if role and role not in _KNOWN_ROLES[kind]:
+                raise error(
+                    f"an adapter gives the {kind} '{name}' the unknown role '{role}'",
+                    advice=f"return None or one of: {', '.join(_KNOWN_ROLES[kind])}",
+                )
             # A module's role covers all that is inside it.
             if role and (kind != "module" or role != role_of(kind, name.rpartition(".")[0])):
                 facts[f"role:{kind}:{name}"] = role

@@ -25,7 +25,7 @@ def _installed() -> list[Any]:
     """In the order in which they are asked. A subclass must come before its base."""
     entries = sorted(metadata.entry_points(group="ttrace.adapters"), key=lambda entry: entry.name)
     kinds = dict.fromkeys([*map(_load, entries), MegatronAdapter, PyTorchAdapter])
-    return sorted(kinds, key=lambda kind: -len(kind.__mro__))
+    return sorted(kinds, key=lambda kind: -sum(issubclass(base, Adapter) for base in kind.__mro__))
 
 
 def _load(entry: metadata.EntryPoint) -> type[Adapter]:
