@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-TOP = "libttrace thresholds compare report check cli collect hooks python".split()
+TOP = ["libttrace", "thresholds", "compare", "report", "check", "cli", "collect", "hooks", "python"]
 
 
 def read_diagram():
