@@ -85,7 +85,11 @@ def test_an_include_against_the_arrows_is_found(path, header):
 
 
 def test_no_folder_has_over_15_source_files():
-    counts = collections.Counter(path.parent for path in SOURCES)
+    others = [
+        path for top in ("tests", "benchmarks", "examples") for path in (ROOT / top).rglob("*")
+    ]
+    paths = [*SOURCES, *(path for path in others if path.suffix in (".cpp", ".h", ".py"))]
+    counts = collections.Counter(path.parent for path in paths)
     assert {folder: count for folder, count in counts.items() if count > 15} == {}
 
 

@@ -1,6 +1,6 @@
 find_package(GTest REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_executable(ttrace_tests ${sources})
 # Compiling takes longer than running, so the headers are read once and nothing is optimized.
 set_target_properties(ttrace_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
@@ -19,7 +19,7 @@ add_executable(ttrace_sink_tests EXCLUDE_FROM_ALL sink_test.cpp)
 target_link_libraries(ttrace_sink_tests PRIVATE ttrace_core GTest::gtest_main)
 foreach(target ttrace_tests ttrace_sink_tests)
   target_sources(${target} PRIVATE ${sinks})
-  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/collect/include)
+  target_include_directories(${target} PRIVATE support ${PROJECT_SOURCE_DIR}/collect/include)
 endforeach()
 
 add_test(NAME ttrace_tests COMMAND ttrace_tests --gtest_brief=1)

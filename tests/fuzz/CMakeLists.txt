@@ -3,7 +3,7 @@ add_library(ttrace_fuzz STATIC sealed_bytes.cpp step_content.cpp trace_target.cp
 set_target_properties(ttrace_fuzz PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(ttrace_fuzz PRIVATE -O0)
 target_compile_definitions(ttrace_fuzz PRIVATE TTRACE_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/cpp/data")
-target_include_directories(ttrace_fuzz PUBLIC . PRIVATE ../cpp ../../libttrace/store/src)
+target_include_directories(ttrace_fuzz PUBLIC . PRIVATE ../cpp/support ../../libttrace/store/src)
 target_link_libraries(ttrace_fuzz PUBLIC ttrace_check)
 
 if(TTRACE_FUZZERS)
