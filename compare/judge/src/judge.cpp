@@ -2,6 +2,7 @@
 
 #include "activations.h"
 #include "parameters.h"
+#include "tolerance/gradient_factor.h"
 
 namespace ttrace {
 namespace {
@@ -69,20 +70,16 @@ void conclude(JudgeState& state, TensorResult& result, std::optional<NotJudged> 
   if (comparison) comparison->alignment = {};
 }
 
-/// Parameters' gradients carry no free factor, so if all of them match, a factor on some of the
-/// activations' is harmless. A differentiable all-gather, or a penalty on a gradient, leaves one.
+/// Tries the failed activation gradients again, if all else matches.
 void allow_second_factor(JudgeState& state) {
-  const SampleMap& samples = state.runs.samples;
-  const double replicas =
-      static_cast<double>(samples.candidate.replicas) / samples.reference.replicas;
   bool has_gradients = false;
   for (const TensorResult& result : state.results.all) {
     if (result.status == Status::failed && result.phase != Phase::backward) return;
     has_gradients |= result.phase == Phase::gradients && result.status == Status::matched;
   }
-  if (!has_gradients || replicas == 1) return;
+  if (!has_gradients) return;
   for (TensorResult& result : state.results.all) {
-    for (const double factor : {1.0, replicas, 1 / replicas}) {
+    for (const double factor : second_gradient_factors(state.runs.samples)) {
       if (result.status != Status::failed) break;
       TensorPair pair = result.pair;
       pair.options.scale *= factor;

@@ -54,7 +54,7 @@ std::optional<NotJudged> ParameterJudge::judge_update(TensorResult& result) {
   const Statistics whole = result.statistics();
   double& difference = update_differences_[parameter_name(id)];
   for (const ReplicaDifference& replica : result.comparison->replicas)
-    difference = std::max(difference, replica.statistics.difference_norm);
+    difference = std::max(difference, Allowances::carried_difference(&replica.statistics));
   if (whole.reference_norm == 0 && result.comparison->passes() && difference == 0)
     return NotJudged{Status::excused, Evidence{"zero-update"}};
 
@@ -86,11 +86,8 @@ TensorPair ParameterJudge::where_moments_agree(TensorPair pair, const TensorId& 
   TensorResults& results = state_.results;
   auto second = moment_of(reference_, id, NameRole::second_moment);
   if (second && first.role != Role::state && results.statistics(*second) == nullptr) second.reset();
-  // An update is a difference of two stored weights, and has their rounding.
-  DType stored = DType::f64;
+
   const auto attach = [&](const RunGraph& run, const Tensor& update) {
-    if (const Tensor* master = run.find(id, Role::master))
-      stored = coarser(stored, master->dtype());
     return &results.updates_with_moments.emplace_back(
         with_moments(update, {run.find(first), second ? run.find(*second) : nullptr}));
   };
@@ -99,6 +96,8 @@ TensorPair ParameterJudge::where_moments_agree(TensorPair pair, const TensorId& 
   pair.options.agreement = state_.tolerances.agreement();
   if (first.role == Role::gradient) pair.options.moment_scale = gradient_scale();
 
+  // An update is a difference of two stored weights, and has their rounding.
+  const DType stored = state_.tolerances.allowances.master_dtype(id);
   const Statistics* weight = results.statistics(id, Role::weight);
   const double rounding = weight == nullptr || whole.reference_norm == 0
                               ? 0

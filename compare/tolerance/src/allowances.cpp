@@ -42,6 +42,15 @@ std::optional<DType> Allowances::table_dtype(const Tensor& table) const {
   return storage_dtype({&table, theirs});
 }
 
+DType Allowances::master_dtype(const TensorId& parameter) const {
+  DType dtype = DType::f64;
+  for (const RunGraph* run : {reference_, candidate_}) {
+    if (const Tensor* master = run->find(parameter, Role::master))
+      dtype = coarser(dtype, master->dtype());
+  }
+  return dtype;
+}
+
 double Allowances::subnormal_floor(const TensorPair& pair) {
   const double scale = std::max(pair.reference->dtype() == DType::f16 ? 1.0 : 0.0,
                                 pair.candidate->dtype() == DType::f16 ? pair.options.scale : 0.0);

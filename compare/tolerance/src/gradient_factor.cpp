@@ -69,4 +69,9 @@ double nearest_gradient_factor(const Correspondence& runs, int output_slices, do
   return best;
 }
 
+std::vector<double> second_gradient_factors(const SampleMap& samples) {
+  const double ratio = static_cast<double>(samples.candidate.replicas) / samples.reference.replicas;
+  return ratio == 1 ? std::vector<double>() : std::vector{1.0, ratio, 1 / ratio};
+}
+
 }  // namespace ttrace

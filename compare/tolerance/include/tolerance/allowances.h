@@ -21,6 +21,8 @@ class Allowances {
   [[nodiscard]] static DType storage_dtype(const TensorPair& pair) {
     return coarser(pair.reference->dtype(), pair.candidate->dtype());
   }
+  /// The coarser of the dtypes in which the two optimizers keep a parameter.
+  [[nodiscard]] DType master_dtype(const TensorId& parameter) const;
   /// Below FP16's normal range, an element's error is absolute. 0 if neither run has it in FP16.
   [[nodiscard]] static double subnormal_floor(const TensorPair& pair);
   /// The dtype of a table that the model's round-off never reaches, if both runs have it alike.

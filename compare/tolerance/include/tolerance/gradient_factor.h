@@ -14,4 +14,8 @@ namespace ttrace {
 [[nodiscard]] double nearest_gradient_factor(const Correspondence& runs, int output_slices,
                                              double seen);
 
+/// Parameters' gradients carry no free factor, so if all of them match, one of these on some of the
+/// activations' is harmless. A differentiable all-gather, or a penalty on a gradient, leaves one.
+[[nodiscard]] std::vector<double> second_gradient_factors(const SampleMap& samples);
+
 }  // namespace ttrace
