@@ -79,8 +79,9 @@ def ttrace(*arguments, **options):
 class Lab:
     """Owns the warm servers, and keeps each reference so that it is recorded once."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, preload=()):
         self.folder = Path(folder)
+        self._preload = preload  # More modules for the servers to import.
         self.output = ""  # Of the last recording.
         self.runs = self.folder  # The traces and logs of the last check.
         self._sockets = tempfile.TemporaryDirectory()  # A socket's path must be short.
@@ -104,8 +105,9 @@ class Lab:
         kind = "megatron" if str(MEGATRON) in f"{script} {flags}" else "pytorch"
         address = f"{self._sockets.name}/{kind}"
         if kind not in self._servers:
+            imports = [*_IMPORTS[kind], *self._preload]
             self._servers[kind] = server = subprocess.Popen(
-                [sys.executable, SUPPORT / "warm_server.py", address, *_IMPORTS[kind]],
+                [sys.executable, SUPPORT / "warm_server.py", address, *imports],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env={**os.environ, "PYTHONPATH": str(MEGATRON.parent)},
