@@ -7,6 +7,7 @@ DIST         ?= dist
 REQUIREMENTS ?= requirements/dev.txt
 PYTEST_FLAGS ?= -n auto --maxprocesses 4 --dist loadfile
 FUZZ_SECONDS ?= 1200
+JOBS         ?= 2
 # One translation unit per folder: quicker from scratch, slower after an edit.
 UNITY        ?= ON
 
@@ -22,7 +23,6 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
 
 BIN       := $(VENV)/bin
-ACCURACY  := build/accuracy.jsonl
 PEERS     := build/peers
 PACKAGES  := $(VENV)/.packages-installed
 INSTALLED := $(VENV)/.ttrace-installed-unity-$(UNITY)
@@ -37,7 +37,7 @@ PIP_BUILD := --no-build-isolation --no-deps $(addprefix -Ccmake.define., \
 
 .PHONY: test-gpu test-huge sanitize-threads
 .PHONY: setup system venv demo test build-cpp test-cpp test-python test-install test-newest \
-        zoo zoo-live faults accuracy bench plot sanitize wheel lint lint-python lint-cpp format clean
+        mutants zoo zoo-live faults accuracy bench plot sanitize wheel lint lint-python lint-cpp format clean
 .PHONY: build-sanitizers fuzz fuzz-trace fuzz-yaml
 
 setup: $(INSTALLED)
@@ -94,10 +94,15 @@ faults: setup
 	$(BIN)/python benchmarks/faults/growth.py
 	$(BIN)/python benchmarks/faults/corruptions.py
 
-# It goes on where it stopped, until the sources change.
+# Each sweep goes on where it stopped, until the sources change.
+results = $$([ build/$(1).jsonl -nt $(INSTALLED) ] || rm -f build/$(1).jsonl; echo build/$(1).jsonl)
+
 accuracy: setup
-	@[ $(ACCURACY) -nt $(INSTALLED) ] || rm -f $(ACCURACY)
-	$(BIN)/python benchmarks/accuracy/sweep.py $(ACCURACY)
+	$(BIN)/python benchmarks/accuracy/sweep.py $(call results,accuracy)
+	$(BIN)/python benchmarks/accuracy/architectures.py $(call results,architectures) --jobs $(JOBS)
+
+mutants: setup
+	$(BIN)/python benchmarks/mutants/run.py $(call results,mutants) --jobs $(JOBS)
 
 # msprobe gets a folder of its own, so that its many dependencies stay out of the environment.
 $(PEERS)/.installed: requirements/peers.txt requirements/common.txt | venv

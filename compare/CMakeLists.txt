@@ -5,6 +5,7 @@ foreach(stage types graph pair measure align tolerance judge checks diagnose ver
   target_link_libraries(ttrace_${stage} PUBLIC ${earlier} PRIVATE fmt::fmt)
   set(earlier ttrace_${stage})
 endforeach()
+target_link_libraries(ttrace_checks PRIVATE Eigen3::Eigen)
 target_link_libraries(ttrace_diagnose PRIVATE Eigen3::Eigen)
 
 # The file NAME.cpp in a folder of checks defines check_NAME, and needs no other mention.

@@ -21,7 +21,8 @@ class Updater:
     def __init__(self, setup: Setup, model: nn.Module, fault: Fault) -> None:
         self.fault = fault
         parameters = list(model.parameters())
-        apart = fault.mutant is not None and fault.mutant.family == "optimizer"
+        m = fault.mutant
+        apart = m is not None and (m.family == "optimizer" or m.kind == "state-coarse")
         own = [p for p in parameters if apart and p is fault.target]
         others = [p for p in parameters if not (apart and p is fault.target)]
         groups = [{"params": group} for group in (others, own) if group]

@@ -76,7 +76,10 @@ def msprobe(model: nn.Module) -> Callable[[Path], contextlib.AbstractContextMana
 def count_tensors(folder: Path) -> dict[str, int]:
     for path in folder.glob("*.h5"):
         with h5py.File(path) as file:
-            offsets = file["index"]["offset"]
+            index = file["index"][()]
+            # The peers have no counterpart of these.
+            rows = [row["role"] not in (b"start_state", b"final_value") for row in index]
+            offsets = index["offset"][rows]
             return {"tensors": len(offsets), "distinct": len(set(offsets))}
     return dict.fromkeys(("tensors", "distinct"), len(list(folder.rglob("*.pt"))))
 

@@ -19,6 +19,35 @@ std::set<std::string> blamed_modules(const Report& report) {
   return modules;
 }
 
+/// A small fault in a module may first show in a parameter's gradient. In a late window, where the
+/// weights have drifted, any fault may first show anywhere.
+bool may_be_misplaced(const Report& report, const Steps& steps) {
+  if (report.findings.empty() || report.isolated || !report.findings.front().excess) return false;
+  const Finding& first = report.findings.front();
+  constexpr std::array kVague = {Cause::unexplained, Cause::localized, Cause::offset};
+  return steps.begin > 0 ||
+         (first.phase == Phase::gradients && std::ranges::count(kVague, first.cause) > 0);
+}
+
+bool drew_same_masks(const Report& report) {
+  const auto is_mask = [](const auto& tensor) {
+    return tensor.id.role == Role::output && tensor.id.module.ends_with(kDropoutModule);
+  };
+  return std::ranges::any_of(report.compared, is_mask) &&
+         std::ranges::none_of(report.skipped, is_mask);
+}
+
+/// Whether the report has findings that no threshold decided, so that no further run can help.
+bool is_certain(const Report& report) {
+  constexpr std::array kExact = {Cause::hyperparameter, Cause::initialization,
+                                 Cause::repeated_shard, Cause::undeclared_shard,
+                                 Cause::untied,         Cause::tied};
+  if (report.findings.empty()) return false;
+  const Finding& first = report.findings.front();
+  return std::ranges::count(kExact, first.cause) > 0 ||
+         first.evidence.front().kind == "other-setting";
+}
+
 }  // namespace
 
 StagedCheck::StagedCheck(const Gate::Candidate& request, const fs::path& folder,
@@ -49,18 +78,72 @@ void StagedCheck::run_stages() {
   // Uncalibrated at first, so that no jobs are spent on runs that cannot be compared.
   ReferenceRuns::deactivate_calibration(*reference_);
   compare_runs();
-  if (report_.remedy == Remedy::load_weights && !load_weights()) return;
+  const bool unrelated = report_.remedy == Remedy::load_weights && report_.findings.empty();
+  if (unrelated && !load_weights()) return;
+  if (is_certain(report_)) return;
   const fs::path plain_reference = reference_->folder;
+  const Report plain = report_;
   const auto with_dropout = turn_off_dropout();
-  if (report_.verdict == Verdict::incomparable && report_.remedy != Remedy::replay_routing) return;
+  if (report_.verdict == Verdict::incomparable && report_.remedy != Remedy::replay_routing &&
+      report_.remedy != Remedy::isolate)
+    return;
   if (request_.calibrate) calibrate();
   if (report_.remedy == Remedy::replay_routing) replay_routing();
-  if (report_.verdict == Verdict::match && with_dropout) {
+  if (with_dropout && (report_.verdict == Verdict::match || report_.remedy == Remedy::isolate)) {
     audit_dropout(report_, plain_reference, *with_dropout, request_.options);
     if (report_.audited_masks == 0) notes_.push_back(Evidence{"no-mask-audited"});
-  } else {
-    should_narrow_ = request_.narrow && !blamed_modules(report_).empty();
+    if (report_.verdict == Verdict::diverged) return;
+    // The fault needs dropout on, as a missing factor of 1 / (1 - p) does.
+    if (plain.verdict == Verdict::diverged && drew_same_masks(plain) &&
+        !traits_of(plain_reference).may_hide_dropout &&
+        !traits_of(*with_dropout).may_hide_dropout) {
+      report_ = plain;
+      notes_.clear();
+      return;
+    }
   }
+  if (report_.verdict != Verdict::diverged && report_.remedy == Remedy::isolate) sharpen();
+  should_narrow_ = request_.narrow && (may_be_misplaced(report_, candidate_.run.steps) ||
+                                       !blamed_modules(report_).empty());
+}
+
+/// In isolation, neither depth nor drift widens the bounds. Its own calibration costs two more
+/// jobs, so that is made only before a divergence is believed.
+void StagedCheck::sharpen() {
+  if (!has_room(1, Evidence{"no-room-to-sharpen"})) return;
+  const fs::path earlier = candidate_.folder;
+  start_follow_up("sharpened", "the bounds are wide");
+  ReferenceRuns::deactivate_calibration(*reference_);
+  Report found = recorder_.record_with_substitutes(candidate_, reference_->folder, earlier,
+                                                   Substitution::activations, request_.options);
+  if (found.verdict != Verdict::match && calibrated_) {
+    if (!calibrate_isolation(0)) return;
+    found = compare(reference_->folder, candidate_.folder, request_.options);
+  }
+  if (found.verdict == Verdict::diverged || report_.verdict != Verdict::match) {
+    found.audited_masks = report_.audited_masks;
+    report_ = std::move(found);
+  } else if (found.verdict == Verdict::match) {
+    report_.sensitivity = std::move(found.sensitivity);
+    report_.isolated = true;
+    notes_.push_back(Evidence{"matched-in-isolation"});
+  } else {
+    notes_.push_back(Evidence{"isolation-did-not-help"});
+  }
+}
+
+/// Whether max-jobs has room for that and for so many more jobs.
+bool StagedCheck::calibrate_isolation(int more_jobs) {
+  const DType dtype = traits_of(candidate_.folder).prevailing_dtype;
+  const int cost =
+      calibrated_ ? ReferenceRuns::calibration_jobs(*reference_, dtype, Mode::isolated) : 0;
+  if (!has_room(cost + more_jobs, Evidence{"no-room-to-isolate"})) return false;
+  ReferenceRuns::deactivate_calibration(*reference_);
+  if (calibrated_) {
+    for (const Mode mode : {Mode::plain, Mode::isolated})
+      references_.calibrate(*reference_, dtype, mode);
+  }
+  return true;
 }
 
 void StagedCheck::start_follow_up(const std::string& suffix, const std::string& why) {
@@ -74,11 +157,16 @@ void StagedCheck::compare_runs() {
 }
 
 bool StagedCheck::load_weights() {
+  // What was found of the candidate's own weights is not in the reports that follow.
+  waived_ = report_.waived;
+  std::ranges::copy_if(report_.notes, std::back_inserter(notes_),
+                       [](const Evidence& note) { return note.kind == "weights-start-equal"; });
   start_follow_up("loaded", "the starting weights are unrelated");
   candidate_.weights_from = reference_->folder;
   try {
     recorder_.record(candidate_);
   } catch (const Error& error) {
+    waived_.clear();
     notes_.push_back(Evidence{"loading-failed", {{"why", error.what()}}});
     return false;
   }
@@ -106,7 +194,7 @@ std::optional<fs::path> StagedCheck::turn_off_dropout() {
 }
 
 void StagedCheck::calibrate() {
-  const DType dtype = traits_of(candidate_.folder).dtype;
+  const DType dtype = traits_of(candidate_.folder).prevailing_dtype;
   const int cost = ReferenceRuns::calibration_jobs(*reference_, dtype, Mode::plain);
   const int replays = report_.remedy == Remedy::replay_routing ? 1 : 0;
   const Evidence no_room{"no-room-to-calibrate", {{"runs", cost}}};
@@ -130,19 +218,17 @@ void StagedCheck::narrow_down(Report& report) {
   } catch (const Error& error) {
     notes_.push_back(Evidence{"narrowing-failed", {{"why", error.what()}}});
   }
+  // The runs before the last have shown what it alone could not.
+  for (Evidence& note : report.notes) {
+    if (note.kind == "weights-loaded") note = Evidence{"weights-loaded-after-check"};
+  }
+  std::erase_if(report.notes, [](const Evidence& note) { return note.kind == "steps-restarted"; });
+  report.waived.insert(report.waived.begin(), waived_.begin(), waived_.end());
   report.notes.insert(report.notes.end(), notes_.begin(), notes_.end());
 }
 
 void StagedCheck::isolate(Report& report) {
-  const DType dtype = traits_of(candidate_.folder).dtype;
-  const int cost =
-      calibrated_ ? ReferenceRuns::calibration_jobs(*reference_, dtype, Mode::isolated) : 0;
-  if (!has_room(cost + 1, Evidence{"no-room-to-isolate"})) return;
-  ReferenceRuns::deactivate_calibration(*reference_);
-  if (calibrated_) {
-    for (const Mode mode : {Mode::plain, Mode::isolated})
-      references_.calibrate(*reference_, dtype, mode);
-  }
+  if (!calibrate_isolation(1)) return;
   const int end = report.findings.front().step + 1;
   CompareOptions options = request_.options;
   options.steps = {candidate_.run.steps.begin, end};

@@ -23,6 +23,8 @@ class StagedCheck {
   [[nodiscard]] std::optional<std::filesystem::path> turn_off_dropout();
   void calibrate();
   void replay_routing();
+  void sharpen();
+  [[nodiscard]] bool calibrate_isolation(int more_jobs);
   void isolate(Report& report);
   void find_op(Report& report, CompareOptions options);
 
@@ -41,6 +43,7 @@ class StagedCheck {
   Recording candidate_;         ///< The latest.
   Report report_;
   std::vector<Evidence> notes_;  ///< Kept apart, since each run replaces the report.
+  std::vector<Finding> waived_;  ///< Likewise.
   bool calibrated_ = false;
   bool should_narrow_ = false;
 };

@@ -53,7 +53,9 @@ void audit_dropout(Report& report, const std::filesystem::path& reference,
     verify_values(executor, runs.reference.files());
     verify_values(executor, runs.candidate.files());
     const TensorResults none{&runs.reference, tolerances_for(runs, model)};
-    const CheckInput in{runs, none, nullptr, step == ours.steps().front(), false, executor};
+    const CheckInput in{
+        runs,  none,    nullptr, step == ours.steps().front(), step == ours.steps().back(),
+        false, executor};
     std::vector<Finding> findings;
     for (const Turn turn : {Turn::dropout_masks, Turn::recomputation, Turn::dropout_rates}) {
       CheckResult checked = run_checks(in, turn);

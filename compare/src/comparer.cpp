@@ -41,7 +41,7 @@ Comparer::Comparer(const std::filesystem::path& reference, const CompareOptions&
 
 void Comparer::begin(const Trace* stored, Communicator& communicator) {
   const Run run = stored != nullptr ? stored->run().value_or(Run{}) : Run{};
-  report_.isolated = run.substitution == Substitution::activations;
+  model_.is_isolated = report_.isolated = run.substitution == Substitution::activations;
   agree(communicator, [&] {
     model_.plain = Calibration::load(reference_.folder());
     if (report_.isolated)
@@ -57,6 +57,7 @@ void Comparer::begin(const Trace* stored, Communicator& communicator) {
     expect_same(communicator, marked ? "marked" : "", "files in " + trace->folder().string());
     if (!incomplete_) incomplete_ = std::move(marked);
   }
+  if (report_.isolated && steps_.back() > 0) report_.notes.push_back(Evidence{"steps-restarted"});
   if (!run.weights_from.empty()) report_.notes.push_back(Evidence{"weights-loaded"});
 }
 
@@ -75,9 +76,13 @@ void Comparer::add(std::vector<TraceFile> candidate, Executor& executor) {
       std::move(runs), model_, previous_.get(),
       JudgeOptions{.isolated = report_.isolated, .has_diverged = settled}, executor);
   TensorResults& results = judged->results;
-  const CheckInput in{
-      judged->runs,           results,          previous_ ? &previous_->runs : nullptr,
-      step == steps_.front(), report_.isolated, executor};
+  const CheckInput in{judged->runs,
+                      results,
+                      previous_ ? &previous_->runs : nullptr,
+                      step == steps_.front(),
+                      step == steps_.back(),
+                      report_.isolated,
+                      executor};
   // The values are hashed as they are compared, so no conclusion may come before this.
   verify_values(executor, in.reference.files());
   verify_values(executor, in.candidate.files());
@@ -93,7 +98,13 @@ void Comparer::add(std::vector<TraceFile> candidate, Executor& executor) {
   if (model_.plain && results.tolerances.calibrated())
     report_.calibration_runs = model_.plain->runs();
   previous_.reset();  // Before the report grows.
-  Coverage coverage = coverage_of(in);
+  for (const auto& [allowance, use] : results.allowances_used) {
+    AllowanceUse& total = report_.allowances[allowance];
+    total = {total.tensors + use.tensors, std::max(total.factor, use.factor)};
+  }
+  report_.dtype = coarser(
+      report_.dtype, results.tolerances.is_quantized() ? DType::e4m3 : results.tolerances.dtype());
+  Coverage coverage = coverage_of(in, std::exchange(formula_bounds_, {}));
   append(report_.compared, std::move(coverage.compared));
   append(report_.skipped, std::move(coverage.skipped));
   previous_ = std::move(judged);
@@ -111,7 +122,7 @@ void Comparer::apply_checks(const CheckInput& in, TensorResults& results) {
   const auto ties = comparable ? explained_by_ties(results) : std::vector<Exemption>();
   results.exempt(ties);
   results.exempt(harmlessly_missing(in));
-  if (comparable) take_turns(in, results, Turn::carried_weights, Turn::optimizer);
+  if (comparable) take_turns(in, results, Turn::settings, Turn::final_values);
   if (!report_.findings.empty()) narrow_down(in);
   if (ties.empty()) return;
   report_.problem = tie_evidence(results, ties.size());
@@ -123,7 +134,8 @@ void Comparer::apply_checks(const CheckInput& in, TensorResults& results) {
 /// After a finding that is waived, it goes on in what does not depend on it.
 bool Comparer::take_turns(const CheckInput& in, TensorResults& results, Turn first, Turn last) {
   for (Turn turn = first; turn <= last; turn = static_cast<Turn>(static_cast<int>(turn) + 1)) {
-    const CheckResult checked = run_checks(in, turn);
+    CheckResult checked = run_checks(in, turn);
+    formula_bounds_.merge(checked.formula_bounds);
     append(report_.notes, checked.notes);
     if (checked.incomparable) {
       report_.problem = checked.incomparable;

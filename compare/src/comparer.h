@@ -53,6 +53,7 @@ class Comparer {
   NoiseModel model_;
   std::unique_ptr<JudgedRuns> previous_;
   Report report_;
+  std::map<TensorId, double> formula_bounds_;  ///< Of the step that is being added.
   bool waiver_spreads_ = false;  ///< A waived finding has changed what later steps start from.
 };
 

@@ -16,7 +16,7 @@ namespace ttrace {
 /// `jitter` is set if the candidate is the reference itself, with that dtype's noise.
 [[nodiscard]] inline Tolerances tolerances_for(const Correspondence& runs, const NoiseModel& model,
                                                std::optional<DType> jitter = {}) {
-  Allowances allowances(runs.reference, runs.candidate);
+  Allowances allowances(runs);
   if (jitter) allowances.add_jitter(*jitter);
   return {runs.reference, runs.samples.reference, model, allowances};
 }

@@ -102,13 +102,25 @@ at::Tensor Alterations::substitute(const Call& call, const TensorId& id,
   }
   // Gradients are replaced by copies. An expanded input or output cannot be written in place.
   if (!is_backward(id.role) && at::has_internal_overlap(like) == at::MemOverlap::Yes) return {};
-  const UnobservedGuard unobserved;
-  // NOLINTNEXTLINE(*-const-cast): torch has no read-only tensor, and this one is copied at once
-  auto* bytes = const_cast<std::byte*>(substitutes_->values(*record).data);
-  at::Tensor values = at::from_blob(bytes, like.sizes(), scalar_type_of(record->dtype))
-                          .to(like.options(), /*non_blocking=*/false, /*copy=*/true);
+  at::Tensor values = planned(*record, like);
   if (jitter_) add_noise(values, epsilon(jitter_->dtype), seed_of(*jitter_, call, id) + 1);
   return values;
+}
+
+at::Tensor Alterations::starting_values(const TensorId& id, const at::Tensor& like) const {
+  const RecordView* record = substitutes_ ? substitutes_->find({}, id) : nullptr;
+  const bool fits = record != nullptr && is_plain(like) && like.numel() > 0 &&
+                    like.numel() == record->range.size() &&
+                    at::has_internal_overlap(like) != at::MemOverlap::Yes;
+  return fits ? planned(*record, like) : at::Tensor();
+}
+
+at::Tensor Alterations::planned(const RecordView& record, const at::Tensor& like) const {
+  const UnobservedGuard unobserved;
+  // NOLINTNEXTLINE(*-const-cast): torch has no read-only tensor, and this one is copied at once
+  auto* bytes = const_cast<std::byte*>(substitutes_.value().values(record).data);
+  return at::from_blob(bytes, like.sizes(), scalar_type_of(record.dtype))
+      .to(like.options(), /*non_blocking=*/false, /*copy=*/true);
 }
 
 void load_weight(const Plan& plan, const std::string& name, const LocalTensor& parameter, int rank,

@@ -15,10 +15,12 @@ namespace {
 /// A top-k with a larger k is a sort or a search, and not MoE routing.
 constexpr std::int64_t kMaxTopK = 127;
 
-bool is_dropout(const OpObserver::Op& op) {
+/// The rate of an op that is nothing but a dropout in training mode.
+std::optional<double> dropout_rate(const OpObserver::Op& op) {
   const auto& a = op.arguments;
-  return op.name.find("dropout") != std::string_view::npos && a.size() == 3 && a[0].isTensor() &&
-         a[1].isDouble() && a[1].toDouble() > 0 && !(a[2].isBool() && !a[2].toBool());
+  const bool drops = op.name.find("dropout") != std::string_view::npos && a.size() == 3 &&
+                     a[0].isTensor() && a[1].isDouble() && !(a[2].isBool() && !a[2].toBool());
+  return drops ? std::optional(a[1].toDouble()) : std::nullopt;
 }
 
 /// The rate of a dropout inside a larger op, such as fused attention or a recurrent network.
@@ -45,15 +47,52 @@ bool is_random(const OpObserver::Op& op) {
   return std::ranges::any_of(kPrefixes, [&](auto prefix) { return op.name.starts_with(prefix); });
 }
 
-/// Whether the op's gradient jumps at some value of its input.
-bool is_nonsmooth(const OpObserver::Op& op) {
-  constexpr std::array kParts = {"relu",    "threshold", "hard",   "clamp", "clip",   "abs",
-                                 "l1_loss", "max_pool",  "::max",  "::min", "::amax", "::amin",
-                                 "::sort",  "median",    "margin", "hinge"};
-  const auto named = [&](auto part) { return op.name.find(part) != std::string_view::npos; };
-  return !op.arguments.empty() && op.arguments[0].isTensor() &&
-         op.arguments[0].toTensor().defined() && op.arguments[0].toTensor().requires_grad() &&
-         c10::GradMode::is_enabled() && std::ranges::any_of(kParts, named);
+/// Whether the op is one of these ATen ops, in place or not.
+bool is_among(const OpObserver::Op& op, std::span<const std::string_view> names) {
+  constexpr std::string_view kPrefix = "aten::";
+  if (!op.name.starts_with(kPrefix)) return false;
+  const auto name = op.name.substr(kPrefix.size());
+  return std::ranges::count(names, name.substr(0, name.find_last_not_of('_') + 1)) > 0;
+}
+
+// The ops whose gradient jumps. Composite ops, such as `relu6` and `l1_loss`, call one of them.
+constexpr std::string_view kElementwiseKinks[] = {
+    "relu",      "leaky_relu", "_prelu_kernel", "rrelu_with_noise", "threshold",  "elu",
+    "hardtanh",  "hardswish",  "hardsigmoid",   "hardshrink",       "softshrink", "clamp",
+    "clamp_min", "clamp_max",  "abs",           "maximum",          "minimum",    "fmax",
+    "fmin"};
+constexpr std::string_view kSelections[] = {"max",
+                                            "min",
+                                            "amax",
+                                            "amin",
+                                            "aminmax",
+                                            "sort",
+                                            "median",
+                                            "nanmedian",
+                                            "kthvalue",
+                                            "cummax",
+                                            "cummin",
+                                            "max_pool1d",
+                                            "max_pool2d",
+                                            "max_pool3d",
+                                            "max_pool2d_with_indices",
+                                            "max_pool3d_with_indices",
+                                            "adaptive_max_pool2d",
+                                            "adaptive_max_pool3d",
+                                            "fractional_max_pool2d",
+                                            "fractional_max_pool3d",
+                                            "multi_margin_loss",
+                                            "multilabel_margin_loss"};
+constexpr std::string_view kNorms[] = {
+    "linalg_vector_norm", "linalg_norm", "norm", "_foreach_norm", "dot", "vdot", "sum"};
+
+/// Whether a gradient will come back through the op. ELU is smooth if its alpha is 1.
+bool is_differentiated(const OpObserver::Op& op) {
+  if (op.name.starts_with("aten::elu") && op.arguments.at(1).toScalar().toDouble() == 1)
+    return false;
+  const auto tracked = [](const at::Tensor& tensor) { return tensor.requires_grad(); };
+  return (c10::GradMode::is_enabled() && std::ranges::any_of(tensors_in(op.arguments), tracked)) ||
+         (op.name.starts_with("aten::relu") && is_in_custom_function());
 }
 
 /// Whether the op may round its FP32 operands to TF32. cuDNN does by default, and cuBLAS does not.
@@ -77,20 +116,28 @@ bool may_use_tf32(const OpObserver::Op& op) {
 }  // namespace
 
 OpObserver::After MarkTaps::before(const OpObserver::Op& op) {
-  if (op.name == "aten::copy_") note_cast(op.arguments[0].toTensor(), op.arguments[1].toTensor());
   if (!tf32_ && may_use_tf32(op)) tf32_ = true;
+  note_kink(op);
+  if (op.name == "aten::native_layer_norm") note_coarse_sum(op);
   if (!op.outermost) return {};
   const auto parent = state_.log.current();
-  if (is_nonsmooth(op))
-    add_fact("kink:" + (parent ? parent->call.module : ""), std::string(op.name));
+  if (!parent) {
+    note_outside_model(op);
+    return {};
+  }
   const bool is_choice = op.name == "aten::topk" || op.name == "aten::argmax";
-  if (!parent) return {};
+  const auto rate = dropout_rate(op);
+  if (rate == 0 && without_dropout_ && state_.collector != nullptr) {
+    const auto mark = state_.log.add_leaf(*parent, kDropoutOffModule, state_.source_line());
+    state_.collector->add(state_.record_of(mark, Role::input, ""),
+                          to_local(op.arguments[0].toTensor(), state_.unwrap));
+  }
   const double fused_rate = fused_dropout_rate(op);
-  if (!is_choice && !is_dropout(op) && fused_rate == 0 && !is_random(op)) return {};
+  if (!is_choice && !(rate > 0) && fused_rate == 0 && !is_random(op)) return {};
   if (fused_rate > 0) add_fact("dropout_rate:" + parent->call.module, c10::str(fused_rate));
   if (is_choice) return record_choice(op, *parent);
   if (!is_random(op)) add_fact("dropout", parent->call.module);
-  if (is_dropout(op)) return record_dropout(op.arguments[0].toTensor(), *parent);
+  if (rate > 0) return record_dropout(op.arguments[0].toTensor(), *parent);
   return [this, parent](std::span<const c10::IValue> results) {
     // Ignore scalar draws (LayerDrop): a skipped layer already shows in the call log.
     const auto drawn = tensors_in(results);
@@ -99,18 +146,34 @@ OpObserver::After MarkTaps::before(const OpObserver::Op& op) {
   };
 }
 
-void MarkTaps::note_cast(const at::Tensor& target, const at::Tensor& source) {
-  const auto to = dtype_of(target.scalar_type());
-  const auto from = dtype_of(source.scalar_type());
-  if (!to || !from || !is_floating(*from) || epsilon(*to) <= epsilon(*from) || source.numel() < 2) {
-    return;
-  }
+void MarkTaps::note_kink(const OpObserver::Op& op) {
+  const bool selects = is_among(op, kSelections);
+  if ((!selects && !is_among(op, kElementwiseKinks)) || !is_differentiated(op)) return;
   const auto call = state_.log.current();
-  if (!call && torch::autograd::get_current_graph_task_id() == -1) return;
-  add_fact((call ? "cast:" : "backward_cast:") + std::string(to_string(*to)),
-           call ? call->call.module : "");
   const std::scoped_lock lock(mutex_);
-  if (call && size_of(*to) == 1) quantizing_.insert(call->row);
+  std::string& kind = facts_["kink:" + (call ? call->call.module : "")];
+  if (selects || kind.empty()) kind = selects ? "selection" : "elementwise";
+}
+
+/// On a CPU, LayerNorm adds its parameters' gradients up row by row, in its input's dtype.
+void MarkTaps::note_coarse_sum(const OpObserver::Op& op) {
+  const at::Tensor& input = op.arguments[0].toTensor();
+  const auto call =
+      input.is_cpu() && input.element_size() == 2 ? state_.log.current() : std::nullopt;
+  if (!call) return;
+  const auto row_dims = input.dim() - std::ssize(op.arguments[1].toListRef());
+  add_fact("coarse_sum:" + call->call.module,
+           std::to_string(c10::multiply_integers(input.sizes().slice(0, row_dims))));
+}
+
+void MarkTaps::note_outside_model(const OpObserver::Op& op) {
+  if (torch::autograd::get_current_graph_task_id() != -1) return;
+  if (is_random(op)) add_fact("draws_outside_model", "1");
+  const auto may_be_gradient = [](const at::Tensor& tensor) {
+    return tensor.is_floating_point() && !tensor.requires_grad();
+  };
+  if (is_among(op, kNorms) && std::ranges::any_of(tensors_in(op.arguments), may_be_gradient))
+    add_fact("takes_norms", "1");
 }
 
 void MarkTaps::add_fact(const std::string& key, const std::string& module) {
@@ -136,12 +199,12 @@ OpObserver::After MarkTaps::record_choice(const OpObserver::Op& op, const CallLo
     if (k > kMaxTopK) return;
     const auto bytes = scores.tensor.options().dtype(at::kChar);
     const at::Tensor last = indices.movedim(dim, -1);
-    const at::Tensor order = at::arange(k, 0, -1, bytes).clamp_max(sorted ? k : 1);
+    const at::Tensor order = at::arange(k, 0, -1, bytes);
     const at::Tensor chosen = at::zeros(scores.tensor.movedim(dim, -1).sizes(), bytes)
                                   .scatter_(-1, last, order.expand_as(last))
                                   .movedim(-1, dim);
 
-    const auto mark = state_.log.add_leaf(parent, kTopkModule, "");
+    const auto mark = state_.log.add_leaf(parent, kTopkModule, sorted ? "" : "unsorted");
     add_fact("choice", parent.call.module);
     const Record record = state_.record_of(mark, Role::output, "");
     at::Tensor replayed = state_.alterations.substitute(mark.call, record.id, chosen);
@@ -176,11 +239,6 @@ OpObserver::After MarkTaps::record_dropout(const at::Tensor& input, const CallLo
     mask.tensor = mask.tensor.ne(0).to(at::kChar).mul(2).sub(1).mul(nonzero);
     state_.collector->add(state_.record_of(mark, Role::output, ""), mask);
   };
-}
-
-bool MarkTaps::quantizes(int row) const {
-  const std::scoped_lock lock(mutex_);
-  return quantizing_.contains(row);
 }
 
 std::map<std::string, std::string> MarkTaps::facts() const {

@@ -1,5 +1,7 @@
 #include "ttrace/op_observer.h"
 
+#include <c10/core/AutogradState.h>
+
 #include <array>
 #include <atomic>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -68,6 +70,12 @@ OpObserver::OpObserver(Before before)
 OpObserver::~OpObserver() {
   active_observer = outer_;
   if (outer_ == nullptr) at::removeCallback(handle_);
+}
+
+/// Unlike `no_grad`, it turns forward AD off too.
+bool is_in_custom_function() {
+  const auto& state = c10::AutogradState::get_tls_state();
+  return !state.get_fw_grad_mode() && !state.get_inference_mode();
 }
 
 std::vector<at::Tensor> tensors_in(std::span<const c10::IValue> values) {

@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 
 #include "ttrace/background_writer.h"
@@ -36,19 +37,22 @@ Tracer::Tracer(Options options)
       state_{options_.step,       log_, collector_.get(), alterations_, options_.unwrap,
              options_.source_line},
       taps_(options_.unwrap),
-      marks_(state_),
+      marks_(state_, options_.run.without_dropout),
+      casts_(state_),
       ops_(state_, options_.run.ops) {}
 
 void Tracer::observe_ops(bool on) {
   observer_.reset();
   if (!on || abandoned_) return;
   observer_.emplace([this](const OpObserver::Op& op) -> OpObserver::After {
-    auto mark = marks_.before(op);
-    auto record = ops_.before(op);
-    if (!mark || !record) return mark ? mark : record;
-    return [mark, record](auto results) {
-      mark(results);
-      record(results);
+    std::array afters = {in_flight_.before(op), casts_.before(op), marks_.before(op),
+                         ops_.before(op)};
+    if (std::ranges::count(afters, true, [](const auto& after) { return bool{after}; }) == 0)
+      return {};
+    return [afters = std::move(afters)](auto results) {
+      for (const auto& after : afters) {
+        if (after) after(results);
+      }
     };
   });
 }
@@ -58,9 +62,12 @@ void Tracer::observe_ops(bool on) {
 void Tracer::store_activation(const Call& call, Record record, const at::Tensor& tensor) {
   const LocalTensor local = to_local(tensor, options_.unwrap);
   if (!local.layout.empty()) record.layout.clear();
-  const at::Tensor substitute = alterations_.substitute(call, record.id, local.tensor);
-  collector_->add(std::move(record), local, substitute);
-  if (substitute.defined()) overwrite(local.tensor, substitute);
+  casts_.note_recorded(local.tensor);
+  in_flight_.when_ready(local.tensor, [this, call, record = std::move(record), local] {
+    const at::Tensor substitute = alterations_.substitute(call, record.id, local.tensor);
+    collector_->add(record, local, substitute);
+    if (substitute.defined()) overwrite(local.tensor, substitute);
+  });
 }
 
 GradientTaps::Watch Tracer::watch_gradient(const Call& call, Record record) {
@@ -76,7 +83,9 @@ GradientTaps::Watch Tracer::watch_gradient(const Call& call, Record record) {
     if (++pass > 1) copy.id.path += "@" + std::to_string(pass);
     if (!gradient.tensor.defined()) copy.missing = "its parts could not be added up";
     if (!gradient.layout.empty()) copy.layout.clear();
-    collector_->add(std::move(copy), gradient, substitute);
+    casts_.note_recorded(gradient.tensor);
+    in_flight_.when_ready(gradient.tensor,
+                          [=, this] { collector_->add(copy, gradient, substitute); });
   };
   return watch;
 }
@@ -107,7 +116,8 @@ std::vector<at::Tensor> Tracer::leave(const Frame& frame, const NamedTensors& ou
   if (abandoned_) return {};
   using Arithmetic = Alterations::Arithmetic;
   auto arithmetic = frame.uses_floats ? Arithmetic::plain : Arithmetic::positions;
-  if (alterations_.jitters() && marks_.quantizes(frame.entry.row)) {
+  for (const auto& [path, output] : outputs) casts_.note_recorded(output);
+  if (alterations_.jitters() && casts_.quantizes(frame.entry.row)) {
     arithmetic = Arithmetic::quantized;
   }
   const Call& call = frame.entry.call;
@@ -135,6 +145,14 @@ std::vector<at::Tensor> Tracer::leave(const Frame& frame, const NamedTensors& ou
   return results;
 }
 
+void Tracer::add_opaque_output(const Frame& frame, const std::string& path,
+                               const std::string& why) {
+  if (abandoned_ || !collector_ || !frame.info.captured) return;
+  Record record = state_.record_of(frame.entry, Role::output, path);
+  record.missing = why;
+  collector_->add(std::move(record), {});
+}
+
 void Tracer::tap(const std::string& name, const at::Tensor& tensor) {
   const auto is_plain = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c > 127; };
   if (name.empty() || !std::ranges::all_of(name, is_plain))
@@ -160,7 +178,15 @@ void Tracer::tap(const std::string& name, const at::Tensor& tensor) {
 
 void Tracer::add(Record record, const at::Tensor& tensor) {
   record.id.step = options_.step;
+  casts_.note_recorded(tensor);
   if (collector_) collector_->add(std::move(record), to_local(tensor, options_.unwrap));
+}
+
+void Tracer::substitute(Record record, const at::Tensor& tensor) {
+  record.id.step = options_.step;
+  const at::Tensor local = to_local(tensor, options_.unwrap).tensor;
+  if (const at::Tensor values = alterations_.starting_values(record.id, local); values.defined())
+    overwrite(local, values);
 }
 
 Collector::Snapshot Tracer::snapshot(const at::Tensor& tensor) {
@@ -186,6 +212,7 @@ std::optional<HeldStep> Tracer::commit(Header header) {
   const auto release = c10::make_scope_exit([this] { abandon(); });
   if (!collector_) return std::nullopt;
   taps_.flush();
+  in_flight_.flush();
   auto calls = log_.calls();
   if (calls.empty() && !abandoned_) {
     throw Error("no module of the model ran inside the traced block",
@@ -194,6 +221,7 @@ std::optional<HeldStep> Tracer::commit(Header header) {
                 "code that was compiled or captured in a CUDA graph earlier skips hooks");
   }
   header.facts.merge(marks_.facts());
+  header.facts.merge(casts_.facts());
   return collector_->commit(std::move(header), std::move(calls));
 }
 
@@ -204,6 +232,7 @@ void Tracer::abandon() {
   // A forked child may have inherited locks that are held by the parent's other threads.
   if (collector_ && collector_->in_forked_child()) return;
   taps_.close();
+  in_flight_.clear();
   log_.clear();
 }
 

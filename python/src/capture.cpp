@@ -45,6 +45,8 @@ void bind_run(py::module_& m) {
       .def_property_readonly("jittered", [](const Run& run) { return run.jitter.has_value(); })
       .def_property_readonly("loads_weights",
                              [](const Run& run) { return !run.weights_from.empty(); })
+      .def_property_readonly(
+          "isolated", [](const Run& run) { return run.substitution == Substitution::activations; })
       .def_readonly("without_dropout", &Run::without_dropout)
       .def_readonly("stops", &Run::stops)
       .def_property_readonly("altered", &Run::altered);
@@ -125,6 +127,8 @@ void bind_tracer(py::module_& m) {
       .def("observe_ops", &Tracer::observe_ops)
       .def("enter", &Tracer::enter, NoGil())
       .def("leave", &Tracer::leave, NoGil())
+      .def("add_opaque_output", &Tracer::add_opaque_output, NoGil())
+      .def("substitute", &Tracer::substitute, NoGil())
       .def("tap", &Tracer::tap, NoGil())
       .def("add", &Tracer::add, NoGil())
       .def("snapshot", &Tracer::snapshot, NoGil())

@@ -12,11 +12,13 @@ from ttrace._api.trace import LiveCheck, trace
 from ttrace._capture.tap import tap
 from ttrace._errors import TraceError
 from ttrace._report import (
+    Allowance,
     Comparison,
     Coverage,
     Finding,
     NoisyTensor,
     Operation,
+    PhaseStrength,
     Problem,
     Report,
     Skip,
@@ -25,6 +27,7 @@ from ttrace._report import (
 )
 
 __all__ = [
+    "Allowance",
     "Comparison",
     "Coverage",
     "Finding",
@@ -32,6 +35,7 @@ __all__ = [
     "MatchError",
     "NoisyTensor",
     "Operation",
+    "PhaseStrength",
     "Problem",
     "Report",
     "Skip",

@@ -97,6 +97,26 @@ class NoisyTensor:
 
 
 @dataclasses.dataclass(frozen=True)
+class PhaseStrength:
+    """The smallest error and scale fault that a typical tensor of a phase would have shown, in the
+    step where they are widest."""
+
+    phase: Phase
+    step: int
+    error: float
+    scale: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Allowance:
+    """A way in which the candidate widened the thresholds of so many tensors, by up to `factor`."""
+
+    kind: str
+    tensors: int
+    factor: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Strength:
     """The smallest error and scale fault that would have shown in each tensor but the `noisy`
     ones. The `typical_` figures are the medians."""
@@ -106,6 +126,7 @@ class Strength:
     typical_error: float
     typical_scale: float
     noisy: tuple[NoisyTensor, ...]
+    phases: tuple[PhaseStrength, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,6 +143,7 @@ class Report:
     strength: Strength = dataclasses.field(repr=False)
     coverage: Coverage = dataclasses.field(repr=False)
     tensors: tuple[Comparison, ...] = dataclasses.field(repr=False)
+    allowances: tuple[Allowance, ...] = dataclasses.field(repr=False)
     _json: str = dataclasses.field(repr=False, compare=False)
     _text: str = dataclasses.field(repr=False, compare=False)
 

@@ -24,6 +24,7 @@ std::string in_words(const TensorId& id) {
     case Role::grad_norm: return "the gradient norm";
     case Role::state: return "the optimizer's " + id.path.substr(id.path.find('.') + 1);
     case Role::master: return "the weight after the step";
+    case Role::final_value: return "its value at the end of the step";
     default: return fmt::format("the {}", to_string(id.role));
   }
 }

@@ -62,6 +62,21 @@ Json describe(const ComparedTensor& tensor) {
   return json;
 }
 
+Json describe(const PhaseSensitivity& phase) {
+  return {{"phase", to_string(phase.phase)},
+          {"step", phase.step},
+          {"error", number(phase.error)},
+          {"scale", number(phase.scale)}};
+}
+
+Json describe(const std::map<Allowance, AllowanceUse>& allowances) {
+  Json array = Json::array();
+  for (const auto& [allowance, use] : allowances)
+    array.push_back(
+        {{"kind", to_string(allowance)}, {"tensors", use.tensors}, {"factor", number(use.factor)}});
+  return array;
+}
+
 template <typename Item>
 Json describe(const std::vector<Item>& items) {
   Json array = Json::array();
@@ -94,7 +109,9 @@ Json describe(const Report& report) {
             {"scale", number(report.sensitivity.scale)},
             {"typical_error", number(report.sensitivity.typical_error)},
             {"typical_scale", number(report.sensitivity.typical_scale)},
-            {"noisy", describe(report.sensitivity.noisy)}}},
+            {"noisy", describe(report.sensitivity.noisy)},
+            {"phases", describe(report.sensitivity.phases)}}},
+          {"allowances", describe(report.allowances)},
           {"coverage", coverage(report.compared.size(), describe(report.skipped))},
           {"tensors", describe(report.compared)}};
 }

@@ -16,14 +16,31 @@ std::string percent(double share) {
 }
 
 std::vector<std::string> sensitivity_lines(const Sensitivity& sensitivity) {
+  std::vector<std::string> lines = {"The smallest fault that a typical tensor would have shown:"};
+  for (const PhaseSensitivity& phase : sensitivity.phases) {
+    lines.push_back(fmt::format("  {}: a scale error of {} or an error of {}",
+                                to_string(phase.phase), percent(phase.scale),
+                                percent(phase.error)));
+  }
   const auto noisy = std::ssize(sensitivity.noisy);
   const std::string but =
       fmt::format(", but for {} too noisy to judge", counted(noisy, "that is", "that are"));
-  return {fmt::format("A typical activation or gradient would have shown a scale error of {} or an "
-                      "error of {}.",
-                      percent(sensitivity.typical_scale), percent(sensitivity.typical_error)),
-          fmt::format("Every one would have shown {} or {}{}.", percent(sensitivity.scale),
-                      percent(sensitivity.error), noisy == 0 ? "" : but)};
+  lines.push_back(fmt::format(
+      "Every activation and gradient would have shown a scale error of {} or an error of {}{}.",
+      percent(sensitivity.scale), percent(sensitivity.error), noisy == 0 ? "" : but));
+  return lines;
+}
+
+std::string allowance_line(const std::map<Allowance, AllowanceUse>& allowances) {
+  constexpr std::array kWords = {"its coarser dtype", "its sums over ranks", "drift of the weights",
+                                 "inherited error", "kinks"};
+  std::vector<std::string> parts;
+  for (const auto& [allowance, use] : allowances) {
+    parts.push_back(fmt::format(
+        "{} ({}, up to {:.{}f} times)", kWords.at(static_cast<std::size_t>(allowance)),
+        counted(use.tensors, "tensor", "tensors"), use.factor, use.factor < 10 ? 1 : 0));
+  }
+  return fmt::format("The candidate was allowed more for {}.", fmt::join(parts, ", "));
 }
 
 std::string brief_match(const Report& report) {
@@ -110,6 +127,7 @@ std::vector<std::string> coverage_lines(const Report& report) {
           ? fmt::format("Thresholds are calibrated on {}.",
                         counted(report.calibration_runs, "jittered run", "jittered runs"))
           : "Thresholds are a priori; `ttrace record --calibrate` on the reference tightens them.");
+  if (!report.allowances.empty()) lines.push_back(allowance_line(report.allowances));
   if (report.audited_masks > 0) {
     lines.push_back(fmt::format("With dropout on, {} consistent across ranks.",
                                 counted(report.audited_masks, "mask is", "masks are")));

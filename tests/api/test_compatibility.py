@@ -134,6 +134,7 @@ def test_traces_of_format_1_match_with_their_calibration():
     report = ttrace.assert_match(STORED / "reference", STORED / "candidate")
     assert (report.coverage.compared, report.coverage.skipped) == (84, ())
     assert report.calibration_runs == 4
+    assert any("format 1" in note and "settings and formula" in note for note in report.notes)
 
 
 def test_traces_of_format_1_give_their_values():

@@ -153,20 +153,20 @@ def test_a_model_can_be_copied_inside_the_block(tmp_path):
     assert torch.equal(twin(x), expected)
 
 
-def rectify_on_another_thread(x: torch.Tensor) -> torch.Tensor:
-    return torch.jit.wait(torch.jit.fork(torch.relu, x))
+def draw_on_another_thread(x: torch.Tensor) -> torch.Tensor:
+    return torch.jit.wait(torch.jit.fork(torch.rand_like, x))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
 @pytest.mark.parametrize("other_thread", [False, True])
 def test_an_op_is_inside_another_only_on_the_same_thread(tmp_path, other_thread):
-    """Only an outermost ReLU is noted. torch's pool inherits the observer, as autograd's does."""
-    rectify = torch.jit.script(rectify_on_another_thread) if other_thread else torch.relu
+    """Only an outermost draw is noted. torch's pool inherits the observer, as autograd's does."""
+    draw = torch.jit.script(draw_on_another_thread) if other_thread else torch.rand_like
     library = torch.library.Library(f"threads{other_thread}", "DEF")
     library.define("outer(Tensor x) -> Tensor")
-    library.impl("outer", lambda x: rectify(x), "CompositeImplicitAutograd")
+    library.impl("outer", lambda x: draw(x), "CompositeImplicitAutograd")
     model = nn.Linear(4, 4)
     with ttrace.trace(model, path=tmp_path):
-        getattr(torch.ops, library.ns).outer(model(torch.randn(2, 4)))
+        getattr(torch.ops, library.ns).outer(model(torch.ones(2, 4)))
     with h5py.File(tmp_path / "step0-rank0.h5") as file:
-        assert (b"kink:" in file["facts"]["key"]) == other_thread
+        assert (b"draws_outside_model" in file["facts"]["key"]) == other_thread

@@ -38,7 +38,7 @@ class Model(nn.Module):
         if CANDIDATE and has("fault"):
             x = torch.where(ids[..., None] > 3, -3 * x, x)  # Not where any mask hides it.
         if CANDIDATE and has("fp8"):
-            x.detach().to(torch.float8_e4m3fn)
+            x = x + (x.to(torch.float8_e4m3fn).float() - x).detach()
         y = self.head(self.second(x).tanh())
         if CANDIDATE and has("shifted"):
             y = y + 0.1 * torch.linspace(-1, 1, CLASSES)

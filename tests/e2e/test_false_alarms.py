@@ -106,7 +106,7 @@ def test_a_jump_at_a_kink_that_only_the_next_gradient_makes_large(lab, script):
     kink, after = tensors["2:input_grad(input)"], tensors["1:input_grad(x)"]
     assert kink["measured"]["row"] == pytest.approx(512**-0.5)
     assert after["measured"]["row"] == pytest.approx(2 * 515**-0.5)
-    assert after["thresholds"]["row"] < 0.2 and kink["thresholds"]["row"] > 1
+    assert after["thresholds"]["row"] < 0.2 and kink["thresholds"]["row"] == 0.5
 
 
 def test_a_key_bias_whose_true_gradient_is_zero(lab):

@@ -125,7 +125,8 @@ def test_check_loads_the_weights_where_one_seed_gives_others(lab, model, flags):
         "--no-calibrate",
     )
     result.matches()
-    assert "initialization was not checked" in result.text
+    assert "the statistics, replicas and shards were checked" in result.text
+    assert ("has the same numbers as" in result.text) == (model == MOE)
 
 
 def test_a_warm_up_step_is_not_counted_as_a_checked_update(lab):

@@ -1,5 +1,7 @@
 """`check` goes from a divergence to the module, the line and the cause."""
 
+import statistics
+
 import pytest
 from harness import MEGATRON
 from zoo import ZOO
@@ -57,3 +59,16 @@ def test_isolation_places_a_fault_below_the_round_off_of_a_whole_run(isolate, fa
     result = isolate(f"--bug {fault}")
     result.blames(FC2, "forward", cause)
     assert len(result.report["findings"]) == 1, result.text
+
+
+def test_an_isolated_late_window_starts_from_the_references_sharded_state(lab):
+    model, steps = "--style gpt2 --bf16 --layers 2 --steps 5", ["--steps", "3:5"]
+    reference = lab.record(MEGATRON, 1, model, steps)
+    options = [*steps, "--isolate", reference]
+    result = lab.compare(reference, lab.record(MEGATRON, 2, f"{model} --dist-opt", options))
+    result.matches()
+    errors = {role: [] for role in ("weight", "state")}
+    for tensor in result.report["tensors"]:
+        errors.get(tensor["tensor"].rpartition(":")[2], []).append(tensor["measured"]["error"])
+    assert len(errors["weight"]) > 40 and max(errors["weight"]) == 0
+    assert statistics.median(errors["state"]) < 0.002

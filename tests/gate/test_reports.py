@@ -69,7 +69,13 @@ def test_the_strength_is_the_median_and_the_widest_threshold(compare):
     for key, values in (("error", errors), ("scale", scales)):
         assert strength[key] == pytest.approx(max(values))
         assert strength[f"typical_{key}"] == pytest.approx(statistics.median_high(values))
-    assert f"a scale error of {100 * strength['typical_scale']:.2g}% or" in result.text
+    assert [phase["phase"] for phase in strength["phases"]] == ["forward", "backward", "gradients"]
+    for phase in strength["phases"]:
+        own = [t for t in passes if (t["phase"], t["step"]) == (phase["phase"], phase["step"])]
+        assert phase["error"] == pytest.approx(
+            statistics.median_high(t["thresholds"]["error"] for t in own)
+        )
+        assert f"{phase['phase']}: a scale error of {100 * phase['scale']:.2g}% or" in result.text
 
 
 def test_a_waived_finding_is_in_the_report(compare, lab):

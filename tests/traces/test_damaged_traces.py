@@ -115,8 +115,8 @@ def test_a_cell_that_h5py_has_changed(pair):
 
 def test_a_newer_format(pair):
     with h5py.File(pair / STEP, "r+") as file:
-        file.attrs["ttrace_format"] = 2
-    refuse(pair / STEP, "format 2", "upgrade")
+        file.attrs["ttrace_format"] = 3
+    refuse(pair / STEP, "format 3", "upgrade")
 
 
 @pytest.mark.parametrize("name", FILES[1:])

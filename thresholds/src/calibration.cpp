@@ -151,7 +151,7 @@ void Calibration::save(const std::filesystem::path& folder) const {
   }
   // A changed figure would loosen a threshold unnoticed.
   const json file = {
-      {"format", kTraceFormat}, {"xxh3", json_checksum(content.dump())}, {"calibration", content}};
+      {"format", kJsonFormat}, {"xxh3", json_checksum(content.dump())}, {"calibration", content}};
   const std::string text = file.dump() + "\n";
   if (std::ssize(text) > kMaxCalibrationBytes) {
     throw Error(fmt::format("cannot write {}", (folder / file_of(mode_)).string()),
@@ -167,7 +167,8 @@ std::optional<Calibration> Calibration::load(const std::filesystem::path& folder
   if (!text) return std::nullopt;
   try {
     const json file = json::parse(*text);
-    if (file.at("format") != kTraceFormat) throw newer_file(path, count_in(file["format"], 0));
+    if (file.at("format") != kJsonFormat)
+      throw newer_file(path, count_in(file["format"], 0), kJsonFormat);
     const json& content = file.at("calibration");
     if (file.at("xxh3") != json_checksum(content.dump()))
       throw std::runtime_error("it fails its checksum");

@@ -67,6 +67,12 @@ Noise kink_noise(double input_error, std::int64_t count) {
   return {std::sqrt(share), share, 1};
 }
 
+Noise running_sum_noise(DType dtype, double terms) {
+  // The partial sums are smaller than the whole, by half in the mean of their squares.
+  const double error = kRounding * epsilon(dtype) * std::sqrt(terms / 2);
+  return {error, error / 4, kWorstRow * error};
+}
+
 Noise calibrated_noise(const Noise& measured, const NoiseParameters& parameters,
                        std::int64_t count) {
   const Noise local = a_priori_noise({.dtype = parameters.dtype,

@@ -50,8 +50,13 @@ Statistics summarize(std::span<const Sums> rows, std::int64_t count, double floo
   s.row = std::sqrt(worst);
   s.gain_spread = std::sqrt(spread);
   s.effective_rows = concentration > 0 ? 1 / concentration : 1;
-  s.bad_rows = std::ranges::count_if(
-      rows, [&](const Sums& row) { return row.dd > 0 && row_error(row) >= worst / 16; });
+  double elsewhere = 0;
+  for (const Sums& row : rows) {
+    const bool bad = row.dd > 0 && row_error(row) >= worst / 16;
+    s.bad_rows += bad ? 1 : 0;
+    elsewhere += bad ? 0 : row.dd;
+  }
+  s.other_rows_error = std::sqrt(ratio(elsewhere, rr));
   return s;
 }
 

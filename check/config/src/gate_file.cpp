@@ -42,6 +42,11 @@ std::string substitute(const std::string& text, const std::string& name, const s
   return result.append(text, done);
 }
 
+bool is_bare_list(const std::string& text) {
+  const bool numbers = text.find_first_not_of("0123456789. ") == std::string::npos;
+  return text.find_first_of(numbers ? " " : ",;") != std::string::npos;
+}
+
 const YamlValue* find_field(const std::vector<YamlValue>& fields, const std::string& key) {
   const auto found = std::ranges::find(fields, key, &YamlValue::key);
   return found == fields.end() ? nullptr : &*found;
@@ -176,10 +181,17 @@ class GateReader {
   [[nodiscard]] std::vector<Gate::Candidate> expand_axis(
       const std::vector<Gate::Candidate>& variants, const YamlValue& axis) const {
     const auto values = YamlFile::items(axis);
+    // Without brackets, YAML reads "2, 4" or "2 4" as one value.
+    if (const auto text = axis.node.IsScalar() ? file_.text(axis) : "";
+        axis.node.Tag() == "?" && is_bare_list(text)) {
+      file_.fail(axis.key_line, fmt::format("'{}' is one value, and no list", text),
+                 "write a list in brackets, as in [2, 4], or put one value in quotes");
+    }
     if (values.empty() || values.size() * variants.size() > kMaxCandidates) {
       file_.fail(axis.key_line,
                  fmt::format("the matrix has {} candidates", values.size() * variants.size()),
-                 fmt::format("it takes from 1 to {}", kMaxCandidates));
+                 fmt::format("it takes from 1 to {}, from lists in brackets, as in [2, 4]",
+                             kMaxCandidates));
     }
     // Otherwise candidates that claim to differ would run the same command.
     if (const auto& text = variants[0].command; substitute(text, axis.key, "") == text) {

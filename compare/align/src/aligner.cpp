@@ -47,6 +47,7 @@ Aligner::Groups Aligner::group(const TensorPair& pair, bool of_reference) const 
   const Tensor& tensor = *(of_reference ? pair.reference : pair.candidate);
   if (!is_activation(tensor.id.role)) return {tensor.shards};
   if (pair.rows != nullptr) return pair.rows->group(tensor, of_reference);
+  if (!of_reference && is_list_item(pair)) return list_items_.at(pair.reference).groups;
   return (of_reference ? samples_.reference : samples_.candidate).group(tensor);
 }
 
@@ -54,6 +55,8 @@ std::optional<Alignment> Aligner::link(const TensorPair& pair, const BatchLayout
                                        std::vector<Assembly> reference,
                                        std::vector<Assembly> candidate) const {
   if (pair.rows != nullptr) return pair.rows->pair(reference, candidate);
+  if (is_list_item(pair))
+    return pair_in_order(std::move(reference), std::move(candidate), known_.paddings);
   if (is_activation(pair.reference->id.role)) {
     return pair_microbatches(samples_, batch, std::move(reference), std::move(candidate),
                              known_.paddings);
@@ -70,8 +73,8 @@ std::optional<Alignment> Aligner::align(const TensorPair& pair, const PairLayout
   auto candidate = assemble_all(group(pair, false), layout.candidate);
   if (!reference || !candidate) return std::nullopt;
   if (layout.candidate.partial() && layout.candidate.source != LayoutSource::rule &&
-      !is_backward(pair.reference->id.role) && !layout.reference.partial() &&
-      sums_equal_terms(*candidate)) {
+      !pair.may_be_partial && !is_backward(pair.reference->id.role) &&
+      !layout.reference.partial() && sums_equal_terms(*candidate)) {
     return std::nullopt;
   }
   return link(pair, layout.batch, std::move(*reference), std::move(*candidate));
@@ -96,8 +99,10 @@ std::string Aligner::label(const TensorPair& pair, const PairLayout& layout) con
   if (record.flat) parts.emplace_back("flat ranges (declared)");
   if (pair.rows != nullptr) {
     parts.emplace_back("chosen rows (inferred)");
+  } else if (is_list_item(pair)) {
+    parts.emplace_back("an item of a list by sample (inferred)");
   } else if (is_activation(record.id.role) && !samples_.same_microbatches) {
-    const bool has_dim = layout.batch.kind <= BatchLayout::Kind::batch_minor;
+    const bool has_dim = layout.batch.kind <= BatchLayout::Kind::concatenated;
     parts.push_back(has_dim ? fmt::format("batch on dim {} (inferred)", layout.batch.dim)
                             : "no batch dim (inferred)");
   }

@@ -1,6 +1,8 @@
 #include "align/batch_layout.h"
 
 #include <algorithm>
+#include <ranges>
+#include <utility>
 
 namespace ttrace {
 namespace {
@@ -58,7 +60,8 @@ std::optional<Box> sample_box(const BatchLayout& layout, const Place& r, const P
   Box box = common_box(r.shape, c.shape);
   const bool moved = r.microbatch.length != c.microbatch.length || r.sample.span != c.sample.span;
   // Leaving positions in is right only if that pairs the same ones.
-  if (moved && !layout.positions && std::ranges::count(r.shape, r.microbatch.length) > 0)
+  if (moved && !layout.positions && !layout.trimmed &&
+      std::ranges::count(r.shape, r.microbatch.length) > 0)
     return std::nullopt;
   for (std::size_t dim = 0; dim < box.size(); ++dim) {
     const bool counts_positions =
@@ -74,11 +77,53 @@ std::optional<Box> sample_box(const BatchLayout& layout, const Place& r, const P
     } else if (dim == layout.positions || keys) {
       if (!counts_positions) return std::nullopt;
       box[dim] = {{r.sample.span.begin, c.sample.span.begin, r.sample.span.size()}};
-    } else if (!fit_together(r.shape[dim], c.shape[dim], paddings)) {
+    } else if (!layout.trimmed && !fit_together(r.shape[dim], c.shape[dim], paddings)) {
       return std::nullopt;
     }
   }
   return box;
+}
+
+/// Whether some microbatches are shorter along a dim, and the longest of each run equally long.
+bool are_padded_apart(const BatchLayout& layout, const std::vector<Assembly>& reference,
+                      const std::vector<Assembly>& candidate) {
+  bool differ = false;
+  for (std::size_t dim = 0; dim < reference.front().shape.size(); ++dim) {
+    if (dim == layout.dim || dim == layout.positions) continue;
+    const auto extent = [dim](const Assembly& part) {
+      return dim < part.shape.size() ? part.shape[dim] : -1;
+    };
+    const auto [our_least, our_most] =
+        std::ranges::minmax(reference | std::views::transform(extent));
+    const auto [least, most] = std::ranges::minmax(candidate | std::views::transform(extent));
+    if (most != our_most) return false;
+    differ = differ || std::min(least, our_least) < most;
+  }
+  return differ;
+}
+
+std::optional<std::vector<Alignment::Link>> concatenate(const SampleMap::Nesting& nesting,
+                                                        std::size_t dim,
+                                                        const std::vector<Assembly>& reference,
+                                                        const std::vector<Assembly>& candidate) {
+  const bool theirs = nesting.candidate_cuts;
+  std::vector<Alignment::Link> links;
+  for (std::size_t uncut = 0; uncut < nesting.parts.size(); ++uncut) {
+    const Shape& whole = (theirs ? reference : candidate)[uncut].shape;
+    std::int64_t offset = 0;
+    for (const std::size_t part : nesting.parts[uncut]) {
+      Shape shape = (theirs ? candidate : reference)[part].shape;
+      if (dim >= shape.size() || shape.size() != whole.size()) return std::nullopt;
+      const auto size = std::exchange(shape[dim], whole[dim]);
+      if (shape != whole) return std::nullopt;
+      Box box = common_box(whole, whole);
+      box[dim] = {{theirs ? offset : 0, theirs ? 0 : offset, size}};
+      links.push_back({theirs ? uncut : part, theirs ? part : uncut, {std::move(box)}});
+      offset += size;
+    }
+    if (dim >= whole.size() || offset != whole[dim]) return std::nullopt;
+  }
+  return links;
 }
 
 std::optional<Assembly> reduce(const std::vector<Assembly>& parts, const Batches& batches,
@@ -108,9 +153,25 @@ std::vector<BatchLayout> batch_layouts(const SampleMap& samples, std::size_t dim
     }
   }
   if (samples.same_microbatches) return found;
+  for (std::size_t dim = 0; samples.nesting && dim < dims; ++dim)
+    found.push_back({Kind::concatenated, dim});
+  for (std::size_t dim = 0; dim < std::min<std::size_t>(dims, 2); ++dim)
+    found.push_back({Kind::batch_major, dim, std::nullopt, true});
   for (const Kind kind : {Kind::same, Kind::sum, Kind::sample_mean, Kind::target_mean})
     found.push_back({kind});
   return found;
+}
+
+std::optional<Alignment> pair_in_order(std::vector<Assembly> reference,
+                                       std::vector<Assembly> candidate, const Paddings& paddings) {
+  if (reference.size() != candidate.size()) return std::nullopt;
+  std::vector<Alignment::Link> links;
+  for (std::size_t i = 0; i < reference.size(); ++i) {
+    auto box = whole_box(reference[i].shape, candidate[i].shape, paddings);
+    if (!box) return std::nullopt;
+    links.push_back({i, i, {std::move(*box)}});
+  }
+  return Alignment{std::move(reference), std::move(candidate), std::move(links)};
 }
 
 std::optional<Alignment> pair_microbatches(const SampleMap& samples, const BatchLayout& layout,
@@ -131,6 +192,7 @@ std::optional<Alignment> pair_microbatches(const SampleMap& samples, const Batch
       links.push_back({r, c, {std::move(*box)}});
     }
   } else if (layout.kind == Kind::batch_major || layout.kind == Kind::batch_minor) {
+    if (layout.trimmed && !are_padded_apart(layout, reference, candidate)) return std::nullopt;
     for (const auto& [r, c] : samples.pairs) {
       auto box = sample_box(
           layout, {r, samples.reference.microbatches[r.microbatch], reference[r.microbatch].shape},
@@ -139,6 +201,11 @@ std::optional<Alignment> pair_microbatches(const SampleMap& samples, const Batch
       if (!box) return std::nullopt;
       links.push_back({r.microbatch, c.microbatch, {std::move(*box)}});
     }
+  } else if (layout.kind == Kind::concatenated) {
+    auto joined = samples.nesting ? concatenate(*samples.nesting, layout.dim, reference, candidate)
+                                  : std::nullopt;
+    if (!joined) return std::nullopt;
+    links = std::move(*joined);
   } else {
     if (reference.empty() || candidate.empty() ||
         !whole_box(reference.front().shape, candidate.front().shape, paddings))

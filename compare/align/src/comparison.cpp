@@ -29,6 +29,7 @@ std::optional<Comparison> compare_replicas(Executor& executor, const TensorPair&
                       {.rows_are_dim0 = pair.options.rows_are_dim0},
                       pair.tolerance};
   if (const auto limit = pair.replica_limit) {
+    replicas.options.floor = pair.options.floor / pair.options.scale;
     replicas.options.element_floor = pair.options.element_floor / pair.options.scale;
     replicas.tolerance = [limit](const Statistics&) {
       return Tolerance{*limit, INFINITY, INFINITY};
@@ -48,16 +49,22 @@ std::optional<Comparison> compare_with_last_step(Executor& executor, const RunGr
   const Tensor* used = now.find(id);
   id.step = before.step();
   const Tensor* left = before.find(id, Role::master);
-  if (left == nullptr) left = before.find(id);
-  if (used == nullptr || left == nullptr || !used->missing().empty() || !left->missing().empty())
+  return compare_exactly(executor, left != nullptr ? left : before.find(id), used, layout);
+}
+
+std::optional<Comparison> compare_exactly(Executor& executor, const Tensor* earlier,
+                                          const Tensor* later, const InferredLayout& layout) {
+  if (later == nullptr || earlier == nullptr || !later->missing().empty() ||
+      !earlier->missing().empty())
     return std::nullopt;
-  auto from = assemble(left->shards, layout);
-  auto to = assemble(used->shards, layout);
+  auto from = assemble(earlier->shards, layout);
+  auto to = assemble(later->shards, layout);
   if (!from || !to || from->shape != to->shape) return std::nullopt;
-  const TensorPair pair{left,
-                        used,
-                        {.rows_are_dim0 = true, .round_reference = left->dtype() != used->dtype()},
-                        fixed_tolerance(0)};
+  const TensorPair pair{
+      earlier,
+      later,
+      {.rows_are_dim0 = true, .round_reference = earlier->dtype() != later->dtype()},
+      fixed_tolerance(0)};
   return compare_aligned(executor, pair, Alignment::of(std::move(*from), std::move(*to)));
 }
 

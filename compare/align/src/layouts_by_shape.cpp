@@ -114,12 +114,14 @@ std::vector<PairLayout> Aligner::possible_layouts(const TensorPair& pair, Search
   const TensorId& id = pair.reference->id;
   const bool activation = is_activation(id.role);
   // What the optimizer is handed is never a partial sum.
-  const AllowedSplits allowed{.sums = activation && is_floating(pair.reference->dtype()),
-                              .any_stride = activation};
+  const AllowedSplits allowed{
+      .sums = (activation && is_floating(pair.reference->dtype())) || pair.may_be_partial,
+      .means = pair.may_be_partial,
+      .any_stride = activation};
   std::size_t dims = 0;
   for (const Shard& shard : pair.reference->shards)
     dims = std::max(dims, shard.record->shape.size());
-  const bool by_sample = activation && pair.rows == nullptr;
+  const bool by_sample = activation && pair.rows == nullptr && !is_list_item(pair);
   const auto batches = by_sample ? batch_layouts(samples_, dims) : std::vector<BatchLayout>(1);
 
   const auto ours = shape_classes(group(pair, true), LayoutSource::declared, allowed, std::nullopt,

@@ -20,6 +20,8 @@ CheckResult run_checks(const CheckInput& in, Turn turn) {
     std::ranges::move(one.findings, std::back_inserter(all.findings));
     std::ranges::move(one.differing, std::back_inserter(all.differing));
     std::ranges::move(one.notes, std::back_inserter(all.notes));
+    std::ranges::move(one.own_results, std::back_inserter(all.own_results));
+    all.formula_bounds.merge(one.formula_bounds);
     all.audited_masks += one.audited_masks;
     if (all.incomparable) continue;
     all.incomparable = std::move(one.incomparable);
@@ -62,6 +64,33 @@ Excess excess_of(const Comparison& comparison) {
   if (error > tolerance.error) return {Statistic::error, error, tolerance.error};
   if (std::abs(s.gain) > tolerance.gain) return {Statistic::gain, std::abs(s.gain), tolerance.gain};
   return {Statistic::row, s.row, tolerance.row};
+}
+
+std::vector<int> summed_ranks(const Alignment& alignment) {
+  std::set<int> ranks;
+  for (const Assembly& assembly : alignment.candidate) {
+    if (assembly.tiles.empty()) continue;
+    for (const Term& term : assembly.tiles.front().replicas.front().terms)
+      ranks.insert(term.shard.rank);
+    break;
+  }
+  return {ranks.begin(), ranks.end()};
+}
+
+std::string axis_of_group(const RunGraph& run, const std::vector<int>& ranks) {
+  if (ranks.empty()) return {};
+  for (const Coordinate& at : run.axes(ranks.front())) {
+    std::set<int> indices;
+    for (const int rank : ranks) {
+      for (const Coordinate& other : run.axes(rank)) {
+        if (other.axis == at.axis) indices.insert(other.index);
+      }
+    }
+    if (indices.size() == ranks.size() && std::ssize(ranks) == at.size &&
+        run.axis_role(at) != NameRole::none)
+      return std::string(to_string(run.axis_role(at)));
+  }
+  return {};
 }
 
 std::optional<Operation> dropout_of(const Shard& shard) {

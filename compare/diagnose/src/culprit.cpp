@@ -33,7 +33,11 @@ const TensorResult& arrival_of(const CheckInput& in, const TensorResult& gradien
   const TensorResult* inner = &gradient;
   for (const TensorResult& outer : results_before(in, gradient)) {
     if (gradient.id().role != Role::output_grad || outer.id().role != Role::output_grad) break;
-    if (in.reference.call(inner->tensor().call).parent == outer.tensor().call &&
+    // A sum also passes its gradient on unchanged, but then the outer module gets it first.
+    const bool saw_it_later = outer.pair.candidate != nullptr &&
+                              std::greater()(outer.pair.candidate->shards.front().record,
+                                             gradient.pair.candidate->shards.front().record);
+    if (in.reference.call(inner->tensor().call).parent == outer.tensor().call && saw_it_later &&
         std::ranges::equal(inner->tensor().shards, outer.tensor().shards, {}, sum, sum))
       inner = &outer;
   }
@@ -59,7 +63,12 @@ std::vector<const TensorResult*> unreduced_before(const CheckInput& in,
     chain.push_back(&result);
     has_partial = true;
   }
-  if (chain.empty()) return chain;
+  // A replica that is right has had its sum.
+  const auto is_right = [&](const ReplicaDifference& replica) {
+    return !failed.pair.replica_limit &&
+           failed.pair.tolerance(replica.statistics).excess(replica.statistics) <= 1;
+  };
+  if (chain.empty() || std::ranges::any_of(failed.comparison.value().replicas, is_right)) return {};
   // A module that shards its result has no replicas to compare. It then lacks most of the sum.
   const bool sharded = chain.front()->tensor().call == failed.tensor().call &&
                        failed.comparison.value().replicas.size() == 1 &&

@@ -17,8 +17,15 @@ bool same_fault(const Finding& a, const Finding& b) {
   const bool of_whole_run = b.subject.empty() && !b.excess;
   if (a.phase != b.phase || of_whole_run || (of_calls && kind_of(a.module) != kind_of(b.module)))
     return false;
+  if (a.phase == Phase::setup && a.excess && b.excess && !a.module.empty() && a.module == b.module)
+    return true;
   if (a.factor && b.factor) return std::abs((*a.factor / *b.factor) - 1) <= 0.1;
-  return a.cause == b.cause;
+  // These two say only how far a difference reaches, which varies from tensor to tensor.
+  const auto is_vague = [](Cause cause) {
+    return cause == Cause::localized || cause == Cause::unexplained;
+  };
+  if (of_calls && (a.cause == Cause::unexplained || b.cause == Cause::unexplained)) return true;
+  return a.cause == b.cause || (is_vague(a.cause) && is_vague(b.cause));
 }
 
 /// A skipped module comes before the first tensor that shows the gap.
@@ -77,6 +84,24 @@ Findings merge_common_factor(const CheckInput& in, Findings findings) {
   return findings;
 }
 
+/// One optimizer that goes wrong can do so differently in each parameter.
+Findings as_one_update_rule(Findings findings) {
+  if (std::ranges::all_of(findings,
+                          [&](const Finding& f) { return same_fault(f, findings.front()); }))
+    return findings;
+  const auto specific = [](const Finding& f) { return f.cause == Cause::replicas_disagree; };
+  if (std::ranges::any_of(findings, specific)) {
+    std::erase_if(findings, std::not_fn(specific));
+    return findings;
+  }
+  for (Finding& finding : findings) {
+    finding.cause = Cause::update_rule;
+    finding.factor.reset();
+    finding.evidence = {Evidence{"update-differs", {{"tensor", finding.tensor.value()}}}};
+  }
+  return findings;
+}
+
 Findings root_causes(const CheckInput& in, Turn turn, const Differing& differing) {
   if (turn == Turn::forward) return {blame_forward(in, *differing.front())};
   if (turn == Turn::backward) return blame_backward(in, *differing.front());
@@ -87,6 +112,7 @@ Findings root_causes(const CheckInput& in, Turn turn, const Differing& differing
     if (turn != Turn::optimizer || parameters.insert(parameter_name(result->id())).second)
       findings.push_back(explain(in, *result));
   }
+  if (turn == Turn::optimizer) return as_one_update_rule(std::move(findings));
   return turn == Turn::gradients ? merge_common_factor(in, std::move(findings)) : findings;
 }
 
@@ -100,6 +126,10 @@ Diagnosis diagnose(const CheckInput& in, Turn turn, const CheckResult& checked) 
   }
   // An update that was never made comes before one that is wrong.
   Findings& findings = diagnosis.findings;
+  // After clipping, a factor on all gradients is only the effect of one that is missing.
+  if (turn == Turn::gradients && !checked.findings.empty() &&
+      in.reference.find({.step = in.reference.step(), .role = Role::grad_norm}) != nullptr)
+    std::erase_if(findings, [](const Finding& finding) { return finding.subject.empty(); });
   findings.insert(turn == Turn::optimizer ? findings.begin() : findings.end(),
                   checked.findings.begin(), checked.findings.end());
   return diagnosis;

@@ -220,8 +220,7 @@ std::vector<Finding> with_operations(const CheckInput& in, std::span<const Trace
     }
     const auto same = std::ranges::find_if(kept, [&](const Finding& other) {
       return finding.operation && other.operation && !other.operation->line.empty() &&
-             other.operation->line == finding.operation->line && other.phase == finding.phase &&
-             other.cause == finding.cause;
+             other.operation->line == finding.operation->line && other.phase == finding.phase;
     });
     if (same == kept.end()) {
       kept.push_back(std::move(finding));

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <ranges>
 #include <set>
 #include <utility>
@@ -42,6 +43,9 @@ class RunGraph::Builder {
     sort();
     graph_.forward_dtype_ = coarsest_dtype(false);
     graph_.step_dtype_ = coarsest_dtype(true);
+    graph_.weight_dtype_ = dtype_of_most_matrices(false);
+    graph_.product_dtype_ = dtype_of_most_matrices(true);
+    graph_.prevails_in_fp8_ = graph_.uses_fp8() && has_many_fp8_calls();
   }
 
  private:
@@ -258,6 +262,53 @@ class RunGraph::Builder {
         dtype = coarser(dtype, inner);
     }
     return dtype;
+  }
+
+  /// With `as_used`, a matrix counts as coarse if its module's result is, and lookups do not count.
+  [[nodiscard]] DType dtype_of_most_matrices(bool as_used) const {
+    // A copy that the step does not use, such as an average, is no part of the model.
+    const auto is_used = [&](const Tensor* weight) {
+      return weight->id.role == Role::weight && weight->shard_shape().size() > 1 &&
+             (graph_.find_call(weight->id.module, 0) != nullptr ||
+              graph_.find(weight->id, Role::gradient) != nullptr);
+    };
+    const bool any_used = std::ranges::any_of(graph_.order_, is_used);
+    std::map<DType, std::int64_t> elements;
+    std::int64_t total = 0;
+    for (const Tensor* weight : graph_.order_) {
+      if (weight->id.role != Role::weight || weight->shard_shape().size() < 2) continue;
+      if (any_used && !is_used(weight)) continue;
+      DType dtype = weight->dtype();
+      if (const CallNode* call = as_used ? graph_.find_call(weight->id.module, 0) : nullptr) {
+        if (!call->tensors.empty() && !is_floating(call->tensors.front()->dtype())) continue;
+        for (const Tensor* tensor : call->tensors) {
+          if (tensor->id.role == Role::output) dtype = coarser(dtype, tensor->dtype());
+        }
+      }
+      if (size_of(dtype) == 1) continue;
+      elements[dtype] += element_count(weight->shard_shape());
+      total += element_count(weight->shard_shape());
+    }
+    std::int64_t coarse = 0;
+    for (const DType dtype : {DType::bf16, DType::f16, DType::f32}) {
+      coarse += elements[dtype];
+      if (total > 0 && 2 * coarse >= total) return dtype;
+    }
+    return total > 0 ? DType::f64 : graph_.forward_dtype_;
+  }
+
+  /// Recipes leave the first and last layers, or all but the MLPs, in a wider dtype.
+  [[nodiscard]] bool has_many_fp8_calls() const {
+    std::set<std::string> with_matrices;
+    for (const Tensor* weight : graph_.order_) {
+      if (weight->id.role == Role::weight && weight->shard_shape().size() > 1)
+        with_matrices.insert(weight->id.module);
+    }
+    const auto products = std::ranges::count_if(
+        graph_.files_.front().calls(),
+        [&](const Call& call) { return with_matrices.contains(rules_.rename(call.module)); });
+    return 4 * graph_.info_.fp8_calls.value_or(INFINITY) >=
+           std::max(static_cast<double>(products), 1.0);
   }
 
   RunGraph& graph_;

@@ -72,8 +72,27 @@ const Tensor* RunGraph::find(TensorId id, Role role) const {
   return find(id);
 }
 
+const Tensor* RunGraph::find_state(TensorId id, NameRole meaning, Role role) const {
+  const std::string parameter = weight_of(id).path;
+  id.role = role;
+  for (const std::string& key : info_.state_keys(meaning)) {
+    id.path = join_name(parameter, key);
+    if (const Tensor* found = find(id)) return found;
+  }
+  return nullptr;
+}
+
+DType RunGraph::prevailing_dtype(bool with_backward) const {
+  DType dtype = product_dtype_;
+  for (const DType inner : info_.matmul_dtypes) {
+    if (inner == DType::tf32 || !info_.has_partial_autocast) dtype = coarser(dtype, inner);
+  }
+  return with_backward ? coarser(dtype, info_.backward_dtype.value_or(dtype)) : dtype;
+}
+
 TensorId weight_of(TensorId id) {
-  id.path = id.path.substr(0, id.role == Role::state ? id.path.find('.') : std::string::npos);
+  const bool has_key = id.role == Role::state || id.role == Role::start_state;
+  id.path = id.path.substr(0, has_key ? id.path.find('.') : std::string::npos);
   id.role = Role::weight;
   return id;
 }

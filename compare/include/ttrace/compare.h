@@ -28,9 +28,11 @@ struct CompareOptions {
 
 /// What the staged check must know of a trace to plan the next run.
 struct Traits {
-  DType dtype = DType::f32;  ///< The coarsest of its forward pass.
+  DType dtype = DType::f32;             ///< The coarsest of its forward pass.
+  DType prevailing_dtype = DType::f32;  ///< Of the model as a whole.
   bool has_dropout = false;
   bool has_topk = false;
+  bool may_hide_dropout = false;  ///< In a kernel that shows no mask.
   std::set<std::string> modules;
 };
 

@@ -44,6 +44,9 @@ void ActivationJudge::judge_first_input(TensorResult& result, Search mode) {
   result.comparison = state_.search(result.pair, mode);
   if (passes(result.comparison) || reference_.call(call).parent < 0) return;
 
+  // Rows that a router has sorted add up as those of concatenated samples do.
+  if (result.comparison && result.layout().batch.kind == BatchLayout::Kind::concatenated)
+    result.comparison.reset();
   if (result.pair.rows == nullptr && result.comparison && !result.of_expert) return;
   auto rows = ExpertRows::match(reference_.call(call),
                                 state_.runs.candidate.call(result.pair.candidate->call));
@@ -59,14 +62,18 @@ void ActivationJudge::judge_first_input(TensorResult& result, Search mode) {
 }
 
 void ActivationJudge::begin_backward() {
+  if (gradient_factor_) return;
   Allowances& allowances = state_.tolerances.allowances;
   int output_slices = 1;
   // The outputs that end the forward pass are those that the loss is made of.
   for (const TensorResult& result : state_.results.all | std::views::reverse) {
-    if (is_backward(result.id().role)) continue;
+    if (is_backward(result.id().role) || is_pseudo_module(result.id().module)) continue;
     if (result.id().role != Role::output) break;
-    if (result.status != Status::matched || result.statistics().count < kLarge) continue;
-    allowances.add_loss_error(result.statistics());
+    if (result.status != Status::matched || !is_floating(result.tensor().dtype()) ||
+        result.statistics().count < kLarge)
+      continue;
+    if (!state_.options.isolated || !result.was_substituted())
+      allowances.add_loss_error(result.statistics());
     if (reference_.call(result.tensor().call).parent < 0)
       output_slices = std::max(output_slices, slices_of(result));
   }
@@ -100,12 +107,32 @@ double ActivationJudge::find_gradient_factor(int output_slices) const {
   return usual;
 }
 
+/// Nothing has gone the other way in a call whose own code gave both runs the same bits. Of the
+/// code around the model, the results are not on record.
+bool ActivationJudge::may_have_flipped(int call) const {
+  if (call < 0 || reference_.call(call).parent < 0) return true;
+  const auto differs = [&](const CallNode& node, Role role) {
+    return std::ranges::any_of(node.tensors, [&](const Tensor* tensor) {
+      const Statistics* s = state_.results.statistics(tensor->id);
+      return tensor->id.role == role && (s == nullptr || s->error > 0);
+    });
+  };
+  const CallNode& node = reference_.call(call);
+  return differs(node, Role::output) || std::ranges::any_of(node.children, [&](int child) {
+           return differs(reference_.call(child), Role::input);
+         });
+}
+
 void ActivationJudge::allow_for_kinks(TensorResult& result, Search mode) {
   Allowances& allowances = state_.tolerances.allowances;
-  const std::string module = reference_.module_of(reference_.producer_of(result.tensor()));
-  if (allowances.forward_error() == 0 || !reference_.info().kinks.contains(module)) return;
+  const int call = reference_.producer_of(result.tensor());
+  const std::string module = reference_.module_of(call);
+  if (allowances.forward_error() == 0 || !reference_.info().kinks.contains(module) ||
+      !may_have_flipped(call))
+    return;
   TensorPair pair = result.pair;
-  pair.tolerance = state_.tolerances.at_kink(pair.tolerance);
+  pair.tolerance = state_.tolerances.at_kink(pair.tolerance,
+                                             reference_.info().elementwise_kinks.contains(module));
   if (passes(result.comparison)) {
     // The plain tolerance has found its layout, but this is the one that it had to meet.
     result.comparison->tolerance = pair.tolerance(result.statistics());
@@ -114,7 +141,7 @@ void ActivationJudge::allow_for_kinks(TensorResult& result, Search mode) {
   }
   auto found = state_.search(pair, mode);
   if (!passes(found)) return;
-  allowances.add_kink_jumps(found->statistics());
+  allowances.add_kink_jumps(found->statistics(), state_.tolerances.kink(found->statistics().count));
   result.pair = std::move(pair);
   result.comparison = std::move(found);
 }
@@ -188,12 +215,20 @@ void ActivationJudge::follow_isolation(const TensorResult& result) {
   }
 }
 
-void ActivationJudge::judge(TensorResult& result, Search mode) {
+/// What is computed at padded positions is arbitrary, and so is where a router sends it. Among an
+/// expert's rows, those cannot be told from the others.
+bool ActivationJudge::has_routed_padding(const TensorResult& result) const {
+  if (!padding_differs_ || !result.of_expert) return false;
+  const CallNode& call = reference_.call(result.tensor().call);
+  const TensorResult& first = state_.results.all[call.tensors.front()->index];
+  return &first == &result || first.status != Status::matched;
+}
+
+std::optional<NotJudged> ActivationJudge::judge(TensorResult& result, Search mode) {
   const Tensor& tensor = result.tensor();
   TensorPair& pair = result.pair;
   const bool backward = is_backward(tensor.id.role);
-  if (backward && !gradient_factor_) begin_backward();
-  pair.options.scale = backward ? 1 / *gradient_factor_ : 1;
+  pair.options.scale = backward ? 1 / gradient_factor_.value() : 1;
   pair.tolerance = result.phase == Phase::setup ? Tolerances::given(Allowances::storage_dtype(pair))
                                                 : state_.tolerances.computed(tensor);
   pair.options.element_floor = Allowances::subnormal_floor(pair);
@@ -214,11 +249,25 @@ void ActivationJudge::judge(TensorResult& result, Search mode) {
     keep_failed_layout(result);
   }
   follow_isolation(result);
-  if (!passes(result.comparison)) return;
+  if (!passes(result.comparison)) {
+    // Where the padding begins along that dim is not known, and what is computed there is
+    // arbitrary.
+    if (result.comparison && result.layout().batch.trimmed &&
+        5 * result.statistics().clean_rows >= result.statistics().rows)
+      return NotJudged{Status::missing, Evidence{"unknown-padding"}};
+    return has_routed_padding(result)
+               ? std::optional(NotJudged{Status::missing, Evidence{"routed-padding"}})
+               : std::nullopt;
+  }
+  padding_differs_ |= result.layout().batch.positions.has_value();
   const Statistics& s = result.statistics();
-  if (s.count < kLarge || !is_floating(tensor.dtype())) return;
-  state_.tolerances.allowances.add_activation_error(s, backward);
-  scalar_floor_ = s.reference_norm / static_cast<double>(s.count);
+  if (s.count >= kLarge && is_floating(tensor.dtype())) {
+    Allowances& allowances = state_.tolerances.allowances;
+    if (!state_.options.isolated || !result.was_substituted()) allowances.add_inherited_error(s);
+    if (!backward) allowances.add_forward_error(s);
+    scalar_floor_ = s.reference_norm / static_cast<double>(s.count);
+  }
+  return std::nullopt;
 }
 
 }  // namespace ttrace

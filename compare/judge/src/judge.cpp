@@ -27,6 +27,11 @@ std::optional<NotJudged> obstacle(const Correspondence& runs, const TensorPair& 
   };
   if (runs.rules.ignores(pair.reference->id))
     return NotJudged{Status::excused, Evidence{"ignored"}};
+  const TensorId& id = pair.reference->id;
+  if (pair.candidate == nullptr && id.role == Role::gradient &&
+      runs.candidate.info().pending_sync == PendingSync::declared &&
+      awaits_reduction(runs.candidate, id))
+    return NotJudged{Status::excused, Evidence{"reduced-later"}};
   if (pair.candidate == nullptr) return missing(Evidence{"no-partner"});
   for (const Tensor* tensor : {pair.reference, pair.candidate}) {
     if (const auto why = tensor->missing(); !why.empty())
@@ -59,10 +64,7 @@ void conclude(JudgeState& state, TensorResult& result, std::optional<NotJudged> 
     if (why->status != Status::excused || !state.options.all_layouts) comparison.reset();
   } else if (comparison->passes()) {
     result.status = Status::matched;
-    TensorPair replicas = result.pair;
-    replicas.replica_limit = 1;
-    if (const auto among = compare_replicas(state.executor, replicas, comparison->alignment))
-      result.replica_gap = among->statistics().error;
+    result.replica_gap = replica_gap(state, result.pair, *comparison);
     comparison->replicas = {{comparison->statistics()}};
   } else {
     result.status = Status::failed;
@@ -93,26 +95,30 @@ void allow_second_factor(JudgeState& state) {
   }
 }
 
-/// Replicas do the same arithmetic on the same values, so they agree far better with each other
-/// than with the reference. If their gradients do not, their weights diverge for good.
-void fail_diverging_replicas(JudgeState& state) {
-  auto& all = state.results.all;
-  const double limit = std::max(epsilon(state.tolerances.dtype()), epsilon(DType::f16)) / 4;
-  const auto diverges = [&](const TensorResult& result) {
-    return result.phase == Phase::gradients && result.replica_gap > limit;
-  };
-  if (std::ranges::count(all, Status::failed, &TensorResult::status) > 0 ||
-      std::ranges::none_of(all, diverges))
+/// Counts the allowances without which a tensor that matched would have had a tighter tolerance.
+void count_allowances(JudgeState& state, const TensorResult& result, const Tolerances& before) {
+  constexpr double kNoticeable = 1.1;
+  if (result.status != Status::matched || result.phase < Phase::forward ||
+      result.phase > Phase::gradients || is_pseudo_module(result.id().module))
     return;
-  for (TensorResult& result : all) {
-    const double own = result.phase == Phase::gradients ? limit : limit / 2;
-    if (result.replica_gap <= own || result.phase == Phase::setup ||
-        result.phase == Phase::optimizer)
-      continue;
-    result.pair.replica_limit = own;
-    result.comparison = state.aligner.compare(result.pair, result.layout());
-    result.comparison.value().alignment = {};
-    result.status = Status::failed;
+  const Statistics& s = result.statistics();
+  const double granted = before.computed(result.tensor())(s).error;
+  std::map<Allowance, double> factors;
+  if (result.phase == Phase::backward)
+    factors[Allowance::kinks] = result.comparison->tolerance.error / granted;
+  for (const Allowance allowance : {Allowance::dtype, Allowance::ranks, Allowance::drift,
+                                    Allowance::inherited_error, Allowance::kinks}) {
+    const auto others = before.allowances.without(allowance);
+    if (!others) continue;
+    Tolerances tighter = before;
+    tighter.allowances = *others;
+    factors[allowance] =
+        std::max(factors[allowance], granted / tighter.computed(result.tensor())(s).error);
+  }
+  for (const auto& [allowance, factor] : factors) {
+    if (!(factor > kNoticeable)) continue;
+    AllowanceUse& use = state.results.allowances_used[allowance];
+    use = {use.tensors + 1, std::max(use.factor, factor)};
   }
 }
 
@@ -125,7 +131,9 @@ TensorResults judge_tensors(const Correspondence& runs, const Tolerances& tolera
   results.all.reserve(runs.reference.tensors().size());  // Results are pointed to.
   if (previous != nullptr) {
     results.layouts = previous->layouts;
-    results.tolerances.allowances.keep_jumps_of(previous->tolerances.allowances);
+    results.gradient_replica_gap = previous->gradient_replica_gap;
+    if (!options.isolated)
+      results.tolerances.allowances.keep_jumps_of(previous->tolerances.allowances);
   }
   JudgeState state{runs, options, executor, results};
   ActivationJudge activations(state);
@@ -138,18 +146,23 @@ TensorResults judge_tensors(const Correspondence& runs, const Tolerances& tolera
                                               .phase = phase_of(*tensor),
                                               .of_expert = runs.reference.is_expert(id)});
     const Search hurried = options.all_layouts ? Search::layout : Search::quick;
+    if (is_backward(id.role)) activations.begin_backward();
+    const Tolerances before = results.tolerances;
     if (auto why = obstacle(runs, result.pair)) {
       conclude(state, result, std::move(why));
     } else if (is_pseudo_module(id.module) && id.role == Role::output) {
       conclude(state, result, judge_topk_or_mask(state, result));
     } else if (is_activation(id.role)) {
-      activations.judge(result, diverged && !options.isolated ? hurried : Search::thorough);
-      conclude(state, result);
+      conclude(
+          state, result,
+          activations.judge(result, diverged && !options.isolated ? hurried : Search::thorough));
     } else {
       conclude(state, result, parameters.judge(result));
     }
-    // What follows a waived finding must still be judged in full.
-    diverged |= result.status == Status::failed && !runs.rules.has_waivers();
+    count_allowances(state, result, before);
+    // What follows a waived finding, or a tensor that may yet be excused, is still judged in full.
+    diverged |= result.status == Status::failed && !runs.rules.has_waivers() &&
+                is_floating(tensor->dtype()) && !is_pseudo_module(id.module);
   }
   // The norm comes before the gradients that it clips, and they bound it more tightly.
   for (TensorResult& result : results.all) {
@@ -157,7 +170,7 @@ TensorResults judge_tensors(const Correspondence& runs, const Tolerances& tolera
       conclude(state, result, parameters.judge(result));
   }
   allow_second_factor(state);
-  fail_diverging_replicas(state);
+  judge_replicas(state, previous);
   return results;
 }
 

@@ -28,6 +28,13 @@ struct NotJudged {
   Evidence reason;
 };
 
+/// The error among the ranks that computed the same thing. 0 if they agree to the bit.
+[[nodiscard]] double replica_gap(JudgeState& state, const TensorPair& pair,
+                                 const Comparison& comparison);
+
+/// Fails the first tensors that match the reference, but whose replicas do not match each other.
+void judge_replicas(JudgeState& state, const TensorResults* previous);
+
 /// Compares a top-k's choice or a dropout's mask. Each is laid out as its input is, and may differ
 /// in a correct run: scores that match can still choose differently where they tie.
 [[nodiscard]] std::optional<NotJudged> judge_topk_or_mask(JudgeState& state, TensorResult& result);

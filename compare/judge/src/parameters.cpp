@@ -84,19 +84,8 @@ double ParameterJudge::share_of_movement(const TensorId& id) {
   const bool untraced_update = previous_->statistics(id, Role::gradient) != nullptr &&
                                previous_->statistics(id, Role::master) == nullptr;
   if (untraced_update) return Allowances::share_of_movement(std::nullopt, 0);
-  if (share_of_movement_) return *share_of_movement_;
-  std::optional<double> worst;
-  for (const TensorResult& result : previous_->all) {
-    if (result.id().role != Role::master || !result.comparison ||
-        result.tensor().shard_shape().size() < 2)
-      continue;
-    const Statistics* update = previous_->statistics(result.id(), Role::update);
-    if (update == nullptr || update->reference_norm == 0) continue;
-    worst =
-        std::max(worst.value_or(0), result.statistics().difference_norm / update->reference_norm);
-  }
-  return share_of_movement_.emplace(
-      Allowances::share_of_movement(worst, state_.tolerances.expected_error()));
+  if (!share_of_movement_) share_of_movement_ = previous_->share_of_movement();
+  return *share_of_movement_;
 }
 
 void ParameterJudge::judge_weight(TensorResult& result) {
@@ -122,7 +111,19 @@ void ParameterJudge::judge_gradient(TensorResult& result) {
   result.pair.options.scale = gradient_scale();
   if (role == NameRole::bias && dims == 1)
     result.pair.options.element_floor = element_sizes_[id.module] / 2;
-  compare(result, state_.tolerances.computed(result.tensor()));
+  const auto& sums = reference_.info().coarse_sums;
+  const double terms = dims == 1 && sums.contains(id.module) ? sums.at(id.module) : 0;
+  compare(result,
+          state_.tolerances.computed(result.tensor(), 1,
+                                     running_sum_noise(reference_.coarsest_dtype(false), terms)));
+  if (!passes(result.comparison) && awaits_reduction(state_.runs.candidate, id)) {
+    TensorPair own = result.pair;
+    own.may_be_partial = true;
+    if (auto found = state_.aligner.search(own, Search::thorough); passes(found)) {
+      result.pair = std::move(own);
+      result.comparison = std::move(found);
+    }
+  }
   if (!result.comparison) return;
   const Statistics& s = result.statistics();
   gradients_ +=

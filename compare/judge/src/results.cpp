@@ -39,6 +39,20 @@ const Statistics* TensorResults::statistics(TensorId id, Role role) const {
   return statistics(id);
 }
 
+double TensorResults::share_of_movement() const {
+  std::optional<double> worst;
+  for (const TensorResult& result : all) {
+    if (result.id().role != Role::master || !result.comparison ||
+        result.tensor().shard_shape().size() < 2)
+      continue;
+    const Statistics* update = statistics(result.id(), Role::update);
+    if (update == nullptr || update->reference_norm == 0) continue;
+    worst =
+        std::max(worst.value_or(0), result.statistics().difference_norm / update->reference_norm);
+  }
+  return Allowances::share_of_movement(worst, tolerances.expected_error());
+}
+
 void TensorResults::exempt(std::vector<Exemption> exemptions) {
   for (auto& [index, status, reason] : exemptions) {
     all[index].status = status;

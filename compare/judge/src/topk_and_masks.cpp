@@ -11,7 +11,7 @@ constexpr double kSameMask = 0.03;
 
 /// If both runs take the best of their own scores, then what one run's choice loses on the other's
 /// scores is at most what the scores differ by. The two alignments have the same tiles.
-bool only_ties_differ(const Alignment& scores, const Alignment& choices) {
+bool only_ties_differ(const Alignment& scores, const Alignment& choices, bool sorted) {
   double lost = 0;
   double allowed = 0;
   std::array<std::vector<double>, 4> rows;
@@ -27,7 +27,8 @@ bool only_ties_differ(const Alignment& scores, const Alignment& choices) {
           scores.reference.at(link.reference).tiles.at(r).replica(0).read(o.reference, 1, rows[2]);
           scores.candidate.at(link.candidate).tiles.at(c).replica(0).read(o.candidate, 1, rows[3]);
           for (std::size_t i = 0; i < rows[0].size(); ++i) {
-            const double moved = rows[0][i] - rows[1][i];
+            const double moved = sorted ? rows[0][i] - rows[1][i]
+                                        : std::min(rows[0][i], 1.0) - std::min(rows[1][i], 1.0);
             if (moved == 0 || !std::isfinite(rows[2][i] + rows[3][i])) continue;
             lost += moved * rows[2][i];
             allowed += std::abs(moved) *
@@ -41,12 +42,21 @@ bool only_ties_differ(const Alignment& scores, const Alignment& choices) {
   return std::abs(lost) <= allowed;
 }
 
+/// An unsorted top-k may return its choice in any order, which counts as a tie.
+bool is_sorted(const Tensor& choice) {
+  const Shard& shard = choice.shards.front();
+  return shard.file->calls().at(static_cast<std::size_t>(shard.record->call_row)).type !=
+         "unsorted";
+}
+
 void judge_topk(JudgeState& state, TensorResult& choice, const TensorResult& scores) {
   const Statistics& s = choice.statistics();
   if (s.differing_rows == 0) return;
   if (scores.status == Status::matched) {
     const auto aligned = state.aligner.align(scores.pair, scores.layout());
-    if (aligned && !only_ties_differ(*aligned, choice.comparison->alignment)) {
+    if (aligned &&
+        !only_ties_differ(*aligned, choice.comparison->alignment,
+                          is_sorted(choice.tensor()) && is_sorted(*choice.pair.candidate))) {
       choice.pair.tolerance = fixed_tolerance(0);
       choice.comparison = state.aligner.compare(choice.pair, scores.layout());
       return;
@@ -55,9 +65,8 @@ void judge_topk(JudgeState& state, TensorResult& choice, const TensorResult& sco
   const bool replayed = std::ranges::all_of(choice.pair.candidate->shards, [](const Shard& shard) {
     return shard.record->replaced || shard.record->stored().size() == 0;
   });
-  // Scores that differ are a finding already, unless an earlier tie made them differ.
   TensorResults& results = state.results;
-  if (replayed || (results.first_tie == nullptr && scores.status != Status::matched)) return;
+  if (replayed) return;
   if (results.first_tie == nullptr) results.first_tie = &choice;
   results.tied_share += static_cast<double>(s.differing_rows) / static_cast<double>(s.rows);
 }
@@ -82,6 +91,9 @@ std::optional<NotJudged> judge_topk_or_mask(JudgeState& state, TensorResult& res
   }
   if (std::abs(s.candidate_norm - s.reference_norm) > 1e-9 * s.reference_norm)
     return NotJudged{Status::excused, Evidence{"other-k"}};
+  if (s.differing_rows > 0 && state.results.first_tie == nullptr &&
+      input->status != Status::matched)
+    return NotJudged{Status::excused, Evidence{"other-scores"}};
   judge_topk(state, result, *input);
   return std::nullopt;
 }

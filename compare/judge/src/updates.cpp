@@ -6,14 +6,9 @@ namespace ttrace {
 namespace {
 
 /// The id of one of the optimizer's moments for the parameter of an update, if the run has it.
-std::optional<TensorId> moment_of(const RunGraph& run, TensorId id, NameRole moment) {
-  const std::string parameter = id.path;
-  id.role = Role::state;
-  for (const std::string& key : run.info().state_keys(moment)) {
-    id.path = join_name(parameter, key);
-    if (run.find(id) != nullptr) return id;
-  }
-  return std::nullopt;
+std::optional<TensorId> moment_of(const RunGraph& run, const TensorId& id, NameRole moment) {
+  const Tensor* state = run.find_state(id, moment);
+  return state != nullptr ? std::optional(state->id) : std::nullopt;
 }
 
 /// Gives each shard of an update the shard of each moment that holds the same elements.
@@ -104,7 +99,14 @@ TensorPair ParameterJudge::where_moments_agree(TensorPair pair, const TensorId& 
                               : epsilon(stored) * weight->reference_norm / whole.reference_norm;
   const double inherited =
       Allowances::update_error(results.statistics(first), state_.tolerances.expected_error());
-  pair.tolerance = state_.tolerances.update(*pair.reference, (rounding / 2) + inherited);
+  const auto rounds_to_nearest = [&](const RunGraph& run) {
+    const Tensor* master = run.find(id, Role::master);
+    return master != nullptr && master->dtype() == stored && run.info().has_settings &&
+           !run.info().draws_outside_model;
+  };
+  pair.tolerance = state_.tolerances.update(
+      *pair.reference, inherited, rounding,
+      rounds_to_nearest(reference_) && rounds_to_nearest(state_.runs.candidate));
   return pair;
 }
 

@@ -237,6 +237,16 @@ InputsByRole grids_of(std::span<const OtherInput> inputs, std::size_t index,
   return others;
 }
 
+/// How many labels count, if they are not one for each position, as a decoder's are not.
+std::optional<std::int64_t> count_other_labels(std::span<const OtherInput> inputs,
+                                               std::size_t index, const BatchSharding& sharding) {
+  const auto labels = std::ranges::find(inputs, NameRole::labels, &OtherInput::role);
+  const auto assembly =
+      labels != inputs.end() ? assemble(labels->groups[index], sharding.layout) : std::nullopt;
+  if (!assembly || assembly->shape.empty()) return std::nullopt;
+  return element_count(assembly->shape) - InputGrid(*assembly).take(0, {0, 1}, false).ignored;
+}
+
 /// Some models mark padding with 1 or with a negative number, and what counts with 0. Such a mask
 /// would leave only padding to compare, which has fewer different values than what it pads.
 template <typename GridsOf>
@@ -391,6 +401,9 @@ std::optional<SampleValues> read_samples(const RunGraph& graph, const BatchShard
     auto [input, beside] = grid_of(index);
     if (!masks_padding) beside.erase(NameRole::attention_mask);
     add_samples(read, index, input, beside, is_floating(first->dtype()));
+    if (beside.contains(NameRole::labels)) continue;
+    if (const auto count = count_other_labels(others, index, sharding))
+      read.batches.microbatches[index].targets = *count;
   }
   std::set<std::uint64_t> keys;
   for (const Sample& sample : read.batches.samples) keys.insert(sample.key);

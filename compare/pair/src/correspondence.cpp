@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "list_items.h"
+
 namespace ttrace {
 namespace {
 
@@ -52,8 +54,11 @@ Correspondence pair_runs(RunGraph reference, RunGraph candidate, const Rules& ru
   std::vector<const Tensor*> partners;
   for (const Tensor* tensor : reference.tensors())
     partners.push_back(find_partner(reference, candidate, *tensor));
-  return {std::move(reference), std::move(candidate), rules, std::move(samples),
-          std::move(partners)};
+  Correspondence runs{std::move(reference), std::move(candidate), rules, std::move(samples),
+                      std::move(partners)};
+  runs.list_items = pair_list_items(runs);
+  for (const auto& [tensor, item] : runs.list_items) runs.partners[tensor->index] = &item.tensor;
+  return runs;
 }
 
 }  // namespace ttrace

@@ -140,6 +140,23 @@ std::optional<std::vector<std::size_t>> find_same_microbatches(const SampleMap& 
                                                               : std::nullopt;
 }
 
+std::optional<SampleMap::Nesting> find_nesting(const SampleMap& map, bool candidate_cuts) {
+  if (!map.complete() || map.same_microbatches) return std::nullopt;
+  std::map<std::size_t, std::pair<std::size_t, std::int64_t>> places;  // Of each part's first row.
+  for (const auto& [ours, theirs] : map.pairs) {
+    const auto& [whole, part] = candidate_cuts ? std::tie(ours, theirs) : std::tie(theirs, ours);
+    const std::pair place(whole.microbatch, whole.row - part.row);
+    if (places.try_emplace(part.microbatch, place).first->second != place) return std::nullopt;
+  }
+  std::map<std::pair<std::size_t, std::int64_t>, std::size_t> in_order;
+  for (const auto& [part, place] : places) in_order.emplace(place, part);
+  SampleMap::Nesting nesting{candidate_cuts};
+  nesting.parts.resize((candidate_cuts ? map.reference : map.candidate).microbatches.size());
+  for (const auto& [place, part] : in_order) nesting.parts[place.first].push_back(part);
+  const auto parts = (candidate_cuts ? map.candidate : map.reference).microbatches.size();
+  return in_order.size() == parts ? std::optional(nesting) : std::nullopt;
+}
+
 std::vector<SampleValues> read_all(const RunGraph& graph, bool all) {
   std::vector<SampleValues> found;
   for (const BatchSharding& sharding : possible_shardings(graph)) {
@@ -190,6 +207,8 @@ SampleMap match_samples(const RunGraph& reference, const RunGraph& candidate) {
   }
   if (!map) return {};
   map->same_microbatches = find_same_microbatches(*map);
+  map->nesting = find_nesting(*map, true);
+  if (!map->nesting) map->nesting = find_nesting(*map, false);
   return std::move(*map);
 }
 

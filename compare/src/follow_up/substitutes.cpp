@@ -28,7 +28,7 @@ std::vector<double> reshard(const Alignment& alignment, std::size_t part, const 
     if (link.candidate != part) continue;
     for (const Tile& source : alignment.reference[link.reference].tiles) {
       alignment.visit(link, source, tile, [&](const ElementRun& run) {
-        const auto target = std::span(values).subspan(run.candidate, run.size);
+        const auto target = std::span(values).subspan(run.candidate - tile.flat.begin, run.size);
         source.replicas.front().read(run.reference, 1 / (scale * term.weight), target);
       });
     }
@@ -65,6 +65,52 @@ void write_tensor(std::deque<FileWriter>& files, const TensorPair& pair,
   }
 }
 
+/// What the reference's step began with in the place of a tensor of the optimizer.
+std::optional<Assembly> starting_values(const JudgedRuns& step, const JudgedRuns* before,
+                                        const TensorResult& result) {
+  const RunGraph& reference = step.runs.reference;
+  const auto whole = [&](const Tensor* tensor) {
+    const bool has_values = tensor != nullptr && tensor->missing().empty();
+    return has_values ? assemble(tensor->shards, result.layout().reference) : std::nullopt;
+  };
+  TensorId id = result.id();
+  if (id.role == Role::master) {
+    const auto after = whole(&result.tensor());
+    const auto update = whole(reference.find(id, Role::update));
+    return after && update ? merge(std::array{*after, *update}, std::array{1.0, -1.0})
+                           : std::nullopt;
+  }
+  id.role = Role::start_state;
+  if (reference.info().has_start_state || before == nullptr) return whole(reference.find(id));
+  id = result.id();
+  --id.step;
+  return whole(before->runs.reference.find(id));
+}
+
+/// Lets the candidate start the step from the reference's weights, buffers and optimizer state.
+/// Each is cut as the candidate's was at the end of the step, when FSDP has sharded its weights
+/// again.
+void write_start(std::deque<FileWriter>& files, const JudgedRuns& step, const JudgedRuns* before,
+                 const Aligner& aligner) {
+  for (const TensorResult& result : step.results.all) {
+    const Role role = result.id().role;
+    const bool of_model = role == Role::weight || role == Role::buffer;
+    if (!result.comparison || (!of_model && role != Role::master && role != Role::state)) continue;
+    TensorPair pair = result.pair;
+    if (of_model) pair.candidate = step.runs.candidate.find(result.id(), Role::final_value);
+    if (pair.candidate == nullptr || !pair.candidate->missing().empty() ||
+        size_of(pair.candidate->dtype()) == 1)
+      continue;
+    auto alignment = aligner.align(pair, result.layout());
+    if (alignment && !of_model) {
+      auto start = starting_values(step, before, result);
+      if (!start || start->shape != alignment->reference.front().shape) continue;
+      alignment->reference.front() = std::move(*start);
+    }
+    if (alignment) write_tensor(files, pair, *alignment);
+  }
+}
+
 }  // namespace
 
 void plan_substitutes(const std::filesystem::path& reference, const std::filesystem::path& earlier,
@@ -80,8 +126,9 @@ void plan_substitutes(const std::filesystem::path& reference, const std::filesys
   std::unique_ptr<JudgedRuns> judged;
   for (const int step : theirs.steps()) {
     if (std::ranges::count(ours.steps(), step) == 0) continue;
+    const auto before = std::move(judged);
     judged = std::make_unique<JudgedRuns>(pair_files(ours.open(step), theirs.open(step), rules),
-                                          model, judged.get(), options, executor);
+                                          model, before.get(), options, executor);
     const Aligner aligner(judged->runs, judged->results.layouts, executor);
     std::deque<FileWriter> files;
     for (const int rank : judged->runs.candidate.ranks())
@@ -91,6 +138,8 @@ void plan_substitutes(const std::filesystem::path& reference, const std::filesys
       if (const auto alignment = aligner.align(result.pair, result.layout()))
         write_tensor(files, result.pair, *alignment);
     }
+    if (what == Substitution::activations && step > 0)
+      write_start(files, *judged, before.get(), aligner);
     for (const TraceFile& file : judged->runs.candidate.files())
       files.at(file.header().rank).commit(file.header(), file.calls());
   }

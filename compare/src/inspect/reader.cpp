@@ -38,6 +38,15 @@ std::vector<std::string> nearest_names(const std::vector<std::string>& names,
   return nearest;
 }
 
+/// A tensor that is not compared on its own has the layout of its parameter or buffer.
+const Tensor* laid_out_as(const RunGraph& graph, const Tensor* tensor) {
+  if (tensor->id.role != Role::start_state && tensor->id.role != Role::final_value) return tensor;
+  for (const Role role : {Role::master, Role::weight, Role::buffer}) {
+    if (const Tensor* found = graph.find(tensor->id, role)) return found;
+  }
+  return tensor;
+}
+
 }  // namespace
 
 class TraceReader::State {
@@ -62,12 +71,12 @@ class TraceReader::State {
     if (const auto why = tensor.missing(); !why.empty())
       throw Error(query.name + " was not captured", {why}, "read another tensor");
     const Correspondence& both = runs(query.step);
-    const auto partner = std::ranges::find(both.partners, &tensor);
+    const auto partner = std::ranges::find(both.partners, laid_out_as(both.candidate, &tensor));
     const bool inferred = reference_ && partner != both.partners.end();
     const Alignment alignment =
-        inferred
-            ? infer(judged(query.step), static_cast<std::size_t>(partner - both.partners.begin()))
-            : declared(both, tensor, query);
+        inferred ? infer(judged(query.step),
+                         static_cast<std::size_t>(partner - both.partners.begin()), tensor)
+                 : declared(both, tensor, query);
 
     // What does not depend on the microbatch, or is reduced over them, is there only once.
     const std::size_t parts = alignment.reference.size();
@@ -113,9 +122,8 @@ class TraceReader::State {
     return judged_.at(step);
   }
 
-  Alignment infer(const JudgedRuns& judged, std::size_t index) {
+  Alignment infer(const JudgedRuns& judged, std::size_t index, const Tensor& tensor) {
     const TensorResult& result = judged.results.all[index];
-    const Tensor& tensor = *judged.runs.partners[index];
     if (is_activation(tensor.id.role) && result.comparison) {
       const Aligner aligner(judged.runs, judged.results.layouts, executor_);
       if (auto alignment = aligner.align(result.pair, result.layout()))
@@ -191,8 +199,9 @@ int TraceReader::microbatches(int step) {
 }
 
 WholeTensor TraceReader::read(const Query& query) {
-  for (const Tensor* tensor : state_->runs(query.step).candidate.tensors()) {
-    if (to_string(tensor->id) == query.name) return state_->read(query, *tensor);
+  for (const Tensor& tensor : state_->runs(query.step).candidate.all_tensors()) {
+    if (!tensor.shards.empty() && to_string(tensor.id) == query.name)
+      return state_->read(query, tensor);
   }
   throw Error(fmt::format("step {} of {} has no tensor '{}'", query.step,
                           state_->trace().folder().string(), query.name),

@@ -41,7 +41,7 @@ double usual_gradient_factor(const Correspondence& runs) {
 }
 
 double nearest_gradient_factor(const Correspondence& runs, int output_slices, double seen) {
-  const auto& [reference, candidate, rules, samples, partners] = runs;
+  const auto& [reference, candidate, rules, samples, partners, list_items] = runs;
   double best = usual_gradient_factor(runs);
   if (!(seen > 0) || !std::isfinite(seen)) return best;
   // The mask that says which tokens count never passes through a module.

@@ -6,7 +6,11 @@
 namespace ttrace {
 namespace {
 
-bool is_forward(Role role) { return role == Role::input || role == Role::output; }
+/// In isolation, a tensor has the round-off of a few modules, and a parameter's of some more sums.
+constexpr int kIsolatedDepth = 4;
+constexpr int kIsolatedParameterDepth = 8;
+/// With fewer elements, one that rounds the other way is not averaged out.
+constexpr std::int64_t kFewReplicated = 32;
 
 /// No kernel sums over more than a weight's longest dim, or than the step's tokens.
 std::int64_t longest_sum(const RunGraph& graph, const Batches& batches) {
@@ -44,15 +48,14 @@ bool is_table(const RunGraph& graph, const Tensor& tensor) {
 
 Tolerances::Tolerances(const RunGraph& reference, const Batches& batches, const NoiseModel& model,
                        const Allowances& initial)
-    : allowances(initial), reference_(&reference), model_(&model) {
+    : allowances(initial), reference_(&reference), batches_(&batches), model_(&model) {
   const auto applies = [&](const std::optional<Calibration>& calibration) {
     return calibration && calibration->describes(reference.step(), reference.digest()) &&
            !allowances.voids_calibration();
   };
   if (applies(model.plain)) plain_ = &*model.plain;
   if (applies(model.isolated)) isolated_ = &*model.isolated;
-  forward_ = {.reduction = longest_sum(reference, batches),
-              .ranks = static_cast<int>(reference.files().size())};
+  forward_ = {.reduction = longest_sum(reference, batches)};
   for (const CallNode& call : reference.calls())
     forward_.depth = std::max(forward_.depth, 2 * call.depth_after);
   backward_ = forward_;
@@ -89,17 +92,27 @@ ToleranceOf Tolerances::bounded(double difference_norm, DType dtype) {
   };
 }
 
-ToleranceOf Tolerances::computed(const Tensor& tensor, double amplification,
-                                 const Noise& least) const {
-  if (!is_floating(tensor.dtype())) return fixed_tolerance(0);
+NoiseParameters Tolerances::path_to(const Tensor& tensor) const {
   const Role role = tensor.id.role;
-  NoiseParameters path = noise(!is_forward(role));
+  NoiseParameters path = is_forward(role) ? forward_ : backward_;
   if (tensor.call >= 0) {
     const CallNode& call = reference_->call(tensor.call);
     const int depth =
         role == Role::input || role == Role::input_grad ? call.depth_before : call.depth_after;
     path.depth = is_forward(role) ? depth : path.depth - depth;
   }
+  if (is_isolated())
+    path.depth =
+        std::min(path.depth, is_activation(role) ? kIsolatedDepth : kIsolatedParameterDepth);
+  path.ranks = summed_rank_count(*reference_, *batches_, tensor.id, path.dtype);
+  return allowances.widen(path, tensor.id);
+}
+
+ToleranceOf Tolerances::computed(const Tensor& tensor, double amplification,
+                                 const Noise& least) const {
+  if (!is_floating(tensor.dtype())) return fixed_tolerance(0);
+  const Role role = tensor.id.role;
+  NoiseParameters path = path_to(tensor);
   const auto own = is_table(*reference_, tensor) ? allowances.table_dtype(tensor) : std::nullopt;
   if (own && epsilon(*own) < epsilon(path.dtype))
     path = {.dtype = *own, .depth = 2, .reduction = path.reduction};
@@ -130,20 +143,59 @@ ToleranceOf Tolerances::norm(const Tensor& tensor, double error, std::int64_t co
   };
 }
 
-ToleranceOf Tolerances::at_kink(ToleranceOf plain) const {
-  return [plain = std::move(plain), input_error = allowances.forward_error(),
-          &margins = model_->margins](const Statistics& s) {
+Noise Tolerances::kink(std::int64_t count) const {
+  return kink_noise(std::min(allowances.forward_error(), a_priori_noise(noise(false)).error),
+                    count);
+}
+
+ToleranceOf Tolerances::at_kink(ToleranceOf plain, bool elementwise) const {
+  return [plain = std::move(plain), elementwise, now = *this](const Statistics& s) {
+    const Margins& margins = now.model_->margins;
     const Tolerance smooth = plain(s);
-    const Tolerance jumps = margins.tolerance(kink_noise(input_error, s.count), s);
-    return Tolerance{std::hypot(smooth.error, jumps.error), smooth.gain + jumps.gain, INFINITY};
+    const Noise kink = now.kink(s.count);
+    const Tolerance jumps = margins.tolerance(kink, s);
+    // Half of a row's elements may be zero, and the one that jumps may be its largest.
+    const double length = static_cast<double>(s.count) / static_cast<double>(s.rows);
+    const double row =
+        std::max(std::hypot(2 * kink.error, margins.deviations() * std::sqrt(2 / length)), 0.5);
+    return Tolerance{std::hypot(smooth.error, jumps.error), smooth.gain + jumps.gain,
+                     elementwise && row < 1 ? std::max(row, smooth.row) : INFINITY};
   };
+}
+
+/// A kernel that adds with atomics rounds some elements the other way each time that it runs.
+double Tolerances::replica_limit(const Tensor& tensor, std::int64_t count,
+                                 double earlier_gap) const {
+  const NoiseParameters path = path_to(tensor);
+  const double step = epsilon(path.dtype);
+  const double inherited =
+      Allowances::inherited_replica_gap(earlier_gap, a_priori_noise(path).error);
+  if (step <= epsilon(DType::f32)) {
+    const double own = 4 * step * std::sqrt(static_cast<double>(path.reduction * path.ranks));
+    return std::max(own, inherited);
+  }
+  // Gradients that differ make the weights drift apart for good.
+  if (tensor.id.role == Role::gradient) return step / 4;
+  const double own = count < kFewReplicated ? epsilon(tensor.dtype()) + (step / 8)
+                                            : step * std::sqrt(std::max(path.ranks, 2) / 8.0);
+  return std::max(own, inherited);
 }
 
 double Tolerances::agreement() const { return std::clamp(std::sqrt(epsilon(dtype())), 1e-3, 0.1); }
 
-ToleranceOf Tolerances::update(const Tensor& tensor, double looseness) const {
-  const double error = (agreement() / 2) + looseness;
-  const Noise modelled{error, std::max(error / 8, noise(true).coherent), 3 * error};
+ToleranceOf Tolerances::update(const Tensor& tensor, double inherited, double rounding,
+                               bool rounds_alike) const {
+  // Few elements come near the agreement if the moments' error is far below it. But only a
+  // calibration shows what the optimizer's own arithmetic adds, as Muon's iteration does.
+  const double least = agreement() / (measured(tensor.id) ? 8 : 2);
+  const double kept = std::clamp(std::sqrt(inherited * agreement()), least, agreement() / 2);
+  // Where the runs round alike, only the weights that lie near a tie end up a digit apart.
+  const double digits = rounds_alike
+                            ? std::min(rounding / 2, std::sqrt((kept + inherited) * rounding))
+                            : rounding / 2;
+  const double error = kept + inherited + digits;
+  const double bias = rounds_alike ? kept + inherited : error;
+  const Noise modelled{error, std::max(bias / 8, noise(true).coherent), 3 * error};
   return
       [expected = larger(modelled, measured(tensor.id).value_or(Noise{})),
        &margins = model_->margins](const Statistics& s) { return margins.tolerance(expected, s); };

@@ -14,6 +14,15 @@ const auto* first_of(const Rules& rules, Applies applies) {
   return static_cast<decltype(&rules.front().value)>(nullptr);
 }
 
+/// Rules files exist that waive these as `unexplained`, which the first release called them.
+bool covers_cause(Cause waived, Cause found) {
+  constexpr std::array kOnceUnexplained = {
+      Cause::offset,    Cause::hyperparameter, Cause::update_rule, Cause::initialization,
+      Cause::structure, Cause::samples,        Cause::dropout,     Cause::routing};
+  return waived == found ||
+         (waived == Cause::unexplained && std::ranges::count(kOnceUnexplained, found) > 0);
+}
+
 }  // namespace
 
 bool selects(const std::string& pattern, const TensorId& id) {
@@ -49,7 +58,7 @@ std::optional<std::string> Rules::waiver(const Finding& finding) const {
   const auto* rule = first_of(waivers_, [&](const Waiver& w) {
     return (matches(w.module, finding.module) || matches(w.module, finding.subject)) &&
            w.phase.value_or(finding.phase) == finding.phase &&
-           w.cause.value_or(finding.cause) == finding.cause;
+           covers_cause(w.cause.value_or(finding.cause), finding.cause);
   });
   return rule != nullptr ? std::optional(rule->reason) : std::nullopt;
 }

@@ -10,10 +10,14 @@ namespace {
 /// What the reference lacks has nothing to be compared with.
 std::vector<const Tensor*> only_in_candidate(const CheckInput& in) {
   const std::unordered_set paired(in.runs.partners.begin(), in.runs.partners.end());
+  std::unordered_set<const RecordView*> in_lists;
+  for (const auto& [tensor, item] : in.runs.list_items) {
+    for (const Shard& shard : item.tensor.shards) in_lists.insert(shard.record);
+  }
   auto extras = in.candidate.tensors();
   std::erase_if(extras, [&](const Tensor* tensor) {
-    return paired.contains(tensor) || is_pseudo_module(tensor->id.module) ||
-           in.runs.rules.ignores(tensor->id);
+    return paired.contains(tensor) || in_lists.contains(tensor->shards.front().record) ||
+           is_pseudo_module(tensor->id.module) || in.runs.rules.ignores(tensor->id);
   });
   return extras;
 }
@@ -31,10 +35,12 @@ bool leaves_replicas_behind(const RunGraph& run) {
   return behind;
 }
 
-std::optional<Evidence> coarser_candidate(const RunGraph& reference, const RunGraph& candidate) {
+std::optional<Evidence> coarser_candidate(const CheckInput& in) {
+  const RunGraph& reference = in.reference;
+  const RunGraph& candidate = in.candidate;
   const DType ours = reference.coarsest_dtype(true);
-  const DType theirs = candidate.coarsest_dtype(true);
-  if (candidate.uses_fp8() && !reference.uses_fp8()) return Evidence{"candidate-uses-fp8"};
+  const DType theirs = in.results.tolerances.allowances.candidate_dtype(true);
+  if (candidate.prevails_in_fp8() && !reference.uses_fp8()) return Evidence{"candidate-uses-fp8"};
   if (epsilon(theirs) > epsilon(ours))
     return Evidence{"coarser-candidate", {{"candidate", theirs}, {"reference", ours}}};
   if (candidate.info().reduces_in_16_bits && !reference.info().reduces_in_16_bits)
@@ -63,7 +69,8 @@ std::vector<Evidence> notes_on_coverage(const CheckInput& in) {
   }
   if (const auto& padded = in.results.layouts.padded_parameters; !padded.empty())
     notes.push_back(Evidence{"padded", {{"first", *padded.begin()}, {"more", padded.size() - 1}}});
-  if (leaves_replicas_behind(in.candidate)) notes.push_back(Evidence{"sharded-optimizer"});
+  if (in.is_first_step && in.is_last_step && leaves_replicas_behind(in.candidate))
+    notes.push_back(Evidence{"sharded-optimizer"});
   return notes;
 }
 
@@ -79,13 +86,15 @@ std::vector<Evidence> notes_on_settings(const CheckInput& in) {
   }
   if (!in.is_first_step) return notes;
   const RunInfo& info = in.candidate.info();
+  if (!info.has_settings || !in.reference.info().has_settings)
+    notes.push_back(Evidence{"no-settings", {{"candidate", !info.has_settings}}});
   if (info.outside_parameters > 0)
     notes.push_back(Evidence{"outside-parameters", {{"count", info.outside_parameters}}});
   for (const auto& [key, matched] : info.patterns) {
     if (!matched)
       notes.push_back(Evidence{"unused-pattern", {{"option", key.first}, {"pattern", key.second}}});
   }
-  if (auto coarser = coarser_candidate(in.reference, in.candidate)) notes.push_back(*coarser);
+  if (auto coarser = coarser_candidate(in)) notes.push_back(*coarser);
   return notes;
 }
 

@@ -2,11 +2,10 @@
 
 #include <algorithm>
 
+#include "sensitivity.h"
+
 namespace ttrace {
 namespace {
-
-/// With this much noise, a doubled tensor might pass.
-constexpr double kNoisy = 0.5;
 
 /// Only a gradient can show that what the candidate lacks of a parameter is mere padding.
 bool lacks_part_of_weight(const CheckInput& in, const TensorResult& result) {
@@ -19,33 +18,6 @@ bool lacks_part_of_weight(const CheckInput& in, const TensorResult& result) {
   const Alignment alignment = in.alignment(result);
   return element_count(alignment.reference.front().shape) >
          element_count(alignment.candidate.front().shape);
-}
-
-Sensitivity sensitivity_of(const std::vector<ComparedTensor>& compared) {
-  std::vector<TensorId> noisy;
-  std::vector<double> scales;
-  std::vector<double> errors;
-  for (const ComparedTensor& tensor : compared) {
-    const Statistics& s = tensor.statistics;
-    if (!tensor.matches || tensor.phase == Phase::setup || tensor.phase == Phase::optimizer ||
-        s.reference_norm == 0)
-      continue;
-    // A floor that stood in for the norm widens the tolerance by as much.
-    const double floor = s.error > 0 ? s.difference_norm / s.error / s.reference_norm : 1;
-    const double error = tensor.tolerance.error * floor;
-    const double scale = std::min(tensor.tolerance.gain * floor * floor, error);
-    if (scale >= kNoisy) {
-      noisy.push_back(tensor.id);
-    } else {
-      scales.push_back(scale);
-      errors.push_back(error);
-    }
-  }
-  if (scales.empty()) return {.noisy = std::move(noisy)};
-  std::ranges::sort(scales);
-  std::ranges::sort(errors);
-  const std::size_t median = scales.size() / 2;
-  return {errors.back(), scales.back(), errors[median], scales[median], std::move(noisy)};
 }
 
 /// Why a report without findings is still no match.
@@ -67,7 +39,7 @@ std::optional<Evidence> lack_of_coverage(const Report& report) {
 
 }  // namespace
 
-Coverage coverage_of(const CheckInput& in) {
+Coverage coverage_of(const CheckInput& in, const std::map<TensorId, double>& formula_bounds) {
   Coverage coverage;
   coverage.compared.reserve(in.results.all.size());
   for (const TensorResult& result : in.results.all) {
@@ -81,6 +53,8 @@ Coverage coverage_of(const CheckInput& in) {
       coverage.compared.push_back({result.id(), result.phase, matched, result.statistics(),
                                    result.comparison.value().tolerance,
                                    in.aligner.label(result.pair, result.layout())});
+      if (const auto bound = formula_bounds.find(result.id()); bound != formula_bounds.end())
+        coverage.compared.back().formula_bound = bound->second;
     }
   }
   return coverage;
@@ -95,6 +69,11 @@ Report with_verdict(Report report, const Rules& rules) {
     return report;
   }
   if (!report.problem) report.problem = lack_of_coverage(report);
+  if (!report.problem) {
+    report.problem = too_weak(report);
+    if (!report.isolated && (report.problem || has_wide_bounds(report)))
+      report.remedy = Remedy::isolate;
+  }
   report.verdict = report.problem ? Verdict::incomparable : Verdict::match;
   return report;
 }

@@ -36,8 +36,12 @@ class Alterations {
   /// The plan's values for a plain tensor, in its dtype and on its device, or an undefined tensor.
   [[nodiscard]] at::Tensor substitute(const Call& call, const TensorId& id,
                                       const at::Tensor& like) const;
+  /// The same for a tensor of a parameter, which gets no jitter.
+  [[nodiscard]] at::Tensor starting_values(const TensorId& id, const at::Tensor& like) const;
 
  private:
+  [[nodiscard]] at::Tensor planned(const RecordView& record, const at::Tensor& like) const;
+
   std::optional<Jitter> jitter_;
   std::optional<Substitutes> substitutes_;
   Unwrap unwrap_;

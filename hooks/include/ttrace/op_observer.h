@@ -44,6 +44,9 @@ class OpObserver {
   std::map<std::thread::id, std::weak_ptr<void>> open_ops_;
 };
 
+/// Whether this thread is in a custom autograd function's `forward`, whose kernels may be no ops.
+[[nodiscard]] bool is_in_custom_function();
+
 /// The tensors among the values, those in lists included.
 [[nodiscard]] std::vector<at::Tensor> tensors_in(std::span<const c10::IValue> values);
 

@@ -3,53 +3,33 @@
 #include <atomic>
 #include <set>
 
-#include "ttrace/alter.h"
-#include "ttrace/call_log.h"
-#include "ttrace/op_observer.h"
+#include "ttrace/step_state.h"
 
 namespace ttrace {
 
-/// The innermost line of the user's code on this thread, as "file:line". It may take the GIL.
-using SourceLine = std::function<std::string()>;
-
-/// What the taps of one step share. All that it refers to outlives them.
-struct StepState {
-  int step = 0;
-  CallLog& log;
-  Collector* collector = nullptr;  ///< Null in a step that is not stored.
-  const Alterations& alterations;
-  const Unwrap& unwrap;
-  const SourceLine& source_line;
-
-  [[nodiscard]] Record record_of(const CallLog::Entry& entry, Role role, std::string path) const {
-    const Call& call = entry.call;
-    return {.id = {step, call.module, call.index, role, std::move(path), call.recomputed},
-            .call_row = entry.row};
-  }
-};
-
 /// Records what a module's inputs and outputs do not show: top-k choices, dropout masks, random
-/// draws, and casts to a lower precision. Thread-safe.
+/// draws and kinks. Thread-safe.
 class MarkTaps {
  public:
-  explicit MarkTaps(const StepState& state) : state_(state) {}
+  MarkTaps(const StepState& state, bool without_dropout)
+      : state_(state), without_dropout_(without_dropout) {}
 
   OpObserver::After before(const OpObserver::Op& op);
 
-  /// Whether the call's own code has cast to FP8.
-  [[nodiscard]] bool quantizes(int row) const;
   [[nodiscard]] std::map<std::string, std::string> facts() const;
 
  private:
-  void note_cast(const at::Tensor& target, const at::Tensor& source);
+  void note_kink(const OpObserver::Op& op);
+  void note_coarse_sum(const OpObserver::Op& op);
+  void note_outside_model(const OpObserver::Op& op);
   void add_fact(const std::string& key, const std::string& module);
   OpObserver::After record_choice(const OpObserver::Op& op, const CallLog::Entry& parent);
   OpObserver::After record_dropout(const at::Tensor& input, const CallLog::Entry& parent);
 
   StepState state_;
+  bool without_dropout_;
   mutable std::mutex mutex_;
   std::map<std::string, std::string> facts_;
-  std::set<int> quantizing_;
   std::atomic<bool> tf32_ = false;
 };
 

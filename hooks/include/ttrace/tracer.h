@@ -3,7 +3,9 @@
 #include <atomic>
 #include <utility>
 
+#include "ttrace/cast_taps.h"
 #include "ttrace/gradient_taps.h"
+#include "ttrace/in_flight.h"
 #include "ttrace/op_taps.h"
 
 namespace ttrace {
@@ -54,12 +56,17 @@ class Tracer {
   /// Returns replacements for the outputs, or none. Pass no outputs if the call has thrown.
   std::vector<at::Tensor> leave(const Frame& frame, const NamedTensors& outputs);
 
+  /// Lists a result of the call as not captured. Call it before `leave`.
+  void add_opaque_output(const Frame& frame, const std::string& path, const std::string& why);
+
   /// Records a tensor and its gradient as a call that returns its input. `name` is relative to the
   /// innermost call under way, whose own code is blamed if the tensor is wrong.
   void tap(const std::string& name, const at::Tensor& tensor);
 
   /// Stores a tensor that belongs to the step and to no call.
   void add(Record record, const at::Tensor& tensor);
+  /// In an isolated run, overwrites a tensor of a parameter with the reference's starting values.
+  void substitute(Record record, const at::Tensor& tensor);
   /// Keeps a copy of a parameter, for `add_update` after the optimizer's step.
   [[nodiscard]] Collector::Snapshot snapshot(const at::Tensor& tensor);
   void forget(Collector::Snapshot snapshot);
@@ -86,6 +93,8 @@ class Tracer {
   StepState state_;
   GradientTaps taps_;
   MarkTaps marks_;
+  CastTaps casts_;
+  InFlightTensors in_flight_;
   OpTaps ops_;
   std::optional<OpObserver> observer_;
 };

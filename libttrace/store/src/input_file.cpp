@@ -111,9 +111,9 @@ Error damaged_file(const fs::path& path, std::string evidence) {
           "copy the trace again, or record it anew"};
 }
 
-Error newer_file(const fs::path& path, std::uint64_t format) {
+Error newer_file(const fs::path& path, std::uint64_t format, int newest) {
   return {fmt::format("{} is from another version of ttrace", path.string()),
-          {fmt::format("it has format {}, and this version reads {}", format, kTraceFormat)},
+          {fmt::format("it has format {}, and this version reads up to {}", format, newest)},
           "upgrade ttrace"};
 }
 

@@ -135,7 +135,8 @@ std::optional<Plan::Part> Plan::weight(std::string name, Layout layout, const Sh
 Substitutes::Substitutes(const std::filesystem::path& path) : file_(path) {
   file_.verify();
   for (const RecordView& record : file_.records()) {
-    const Call& call = file_.calls().at(static_cast<std::size_t>(record.call_row));
+    const Call call =
+        record.call_row < 0 ? Call{} : file_.calls().at(static_cast<std::size_t>(record.call_row));
     records_[{record.id, call.chunk, call.microbatch}] = &record;
   }
 }

@@ -47,7 +47,7 @@ std::string new_run_id() {
 }
 
 void write_run(const fs::path& folder, const Run& run) {
-  nlohmann::json json = {{"format", kTraceFormat},
+  nlohmann::json json = {{"format", kJsonFormat},
                          {"id", run.id},
                          {"command", run.command},
                          {"steps", {run.steps.begin, run.steps.end}}};
@@ -79,8 +79,8 @@ std::optional<Run> read_run(const fs::path& folder) {
   if (!text) return std::nullopt;
   try {
     auto json = nlohmann::json::parse(*text);
-    if (const auto format = json.at("format"); format != kTraceFormat) {
-      if (format.is_number_unsigned()) throw newer_file(path, format);
+    if (const auto format = json.at("format"); format != kJsonFormat) {
+      if (format.is_number_unsigned()) throw newer_file(path, format, kJsonFormat);
       throw std::runtime_error("its format is unknown");
     }
     const std::string stored_checksum = json.at("xxh3");

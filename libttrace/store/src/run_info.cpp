@@ -4,16 +4,17 @@
 #include <array>
 #include <cmath>
 #include <cstdlib>
+#include <sstream>
 
 namespace ttrace {
 namespace {
 
 constexpr std::array<std::string_view, 7> kNameKinds = {"axis",   "module", "type", "weight",
                                                         "buffer", "state",  "input"};
-constexpr std::array<std::string_view, 15> kNameRoles = {
-    "none",         "data",          "tensor", "context",        "expert",
-    "pipeline",     "dropout",       "weight", "bias",           "scale",
-    "first_moment", "second_moment", "labels", "attention_mask", "positions"};
+constexpr std::array<std::string_view, 16> kNameRoles = {
+    "none",     "data",   "tensor",         "context",  "expert",       "pipeline",
+    "dropout",  "weight", "bias",           "scale",    "first_moment", "second_moment",
+    "momentum", "labels", "attention_mask", "positions"};
 
 /// Splits "key:rest" at its first colon.
 std::pair<std::string, std::string> split_key(const std::string& key) {
@@ -81,10 +82,22 @@ void RunInfo::read_fact(const std::string& key, const std::string& value) {
   if (key == "loss_reduction") defers_loss_reduction = true;
   if (key == "coarse_reduction") reduces_in_16_bits = true;
   if (head == "arithmetic" && dtype) matmul_dtypes.insert(*dtype);
+  if (head == "arithmetic" && value == "partial") has_partial_autocast = true;
+  if (key == "start_state") has_start_state = true;
   if (key == "backward_format") backward_dtype = parse_dtype(value);
   if (head == "cast" && dtype) casts.insert(*dtype);
   if (head == "backward_cast" && dtype) backward_casts.insert(*dtype);
   if (head == "kink") kinks.insert(name);
+  if (head == "kink" && value == "elementwise") elementwise_kinks.insert(name);
+  if (head == "replicated") replica_axes[name] = value;
+  if (head == "coarse_sum") coarse_sums[name] = parse_scale(value).value_or(0);
+  if (key == "fp8_calls") fp8_calls = std::strtod(value.c_str(), nullptr);
+  if (head == "stale_cast") stale_casts.insert(name);
+  if (key == "settings") has_settings = true;
+  if (key == "takes_norms") takes_norms = true;
+  if (key == "draws_outside_model") draws_outside_model = true;
+  if (key == "pending_sync")
+    pending_sync = value == "declared" ? PendingSync::declared : PendingSync::unstepped;
   if (key == "dropout") has_dropout = true;
   if (key == "choice") has_topk = true;
   if (head == "dropout_rate") fused_dropout_rates[name] = std::strtod(value.c_str(), nullptr);
@@ -117,6 +130,7 @@ bool RunInfo::is_expert(std::string module) const {
 }
 
 std::vector<std::string> RunInfo::state_keys(NameRole moment) const {
+  if (!has_roles_ && moment == NameRole::momentum) return {};
   if (!has_roles_) return {moment == NameRole::first_moment ? "exp_avg" : "exp_avg_sq"};
   std::vector<std::string> keys;
   if (!roles_.contains(NameOf::state)) return keys;
@@ -124,6 +138,23 @@ std::vector<std::string> RunInfo::state_keys(NameRole moment) const {
     if (role == moment) keys.push_back(key);
   }
   return keys;
+}
+
+OptimizerSettings::OptimizerSettings(const std::string& text) {
+  std::istringstream entries(text);
+  for (std::string entry; entries >> entry;) {
+    const auto equals = entry.rfind('=');
+    const std::string value = entry.substr(equals + 1);
+    if (const auto dtype = parse_dtype(value)) {
+      dtypes[entry.substr(0, equals)] = *dtype;
+    } else {
+      numbers[entry.substr(0, equals)] = std::strtod(value.c_str(), nullptr);
+    }
+  }
+}
+
+std::string settings_text(const Header& header, const TensorId& update) {
+  return header.fact("settings:" + header.fact("group:" + join_name(update.module, update.path)));
 }
 
 std::optional<long> declared_stage(const Header& header, int chunk) {

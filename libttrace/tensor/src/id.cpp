@@ -8,9 +8,9 @@
 namespace ttrace {
 namespace {
 
-constexpr std::array<std::string_view, 11> kRoles = {
-    "input",    "output",    "output_grad", "input_grad", "weight", "buffer",
-    "gradient", "grad_norm", "state",       "update",     "master"};
+constexpr std::array<std::string_view, 13> kRoles = {
+    "input",     "output", "output_grad", "input_grad", "weight",      "buffer",     "gradient",
+    "grad_norm", "state",  "update",      "master",     "start_state", "final_value"};
 
 }  // namespace
 

@@ -11,7 +11,7 @@ from ttrace._introspect import version_fact
 _KNOWN_ROLES = {
     "axis": ["data", "tensor", "context", "expert", "pipeline"],
     "input": ["labels", "attention_mask", "positions"],
-    "state": ["first_moment", "second_moment"],
+    "state": ["first_moment", "second_moment", "momentum"],
     "module": ["expert"],
     "type": ["dropout"],
     "weight": ["weight", "bias"],
@@ -22,12 +22,14 @@ _KNOWN_ROLES = {
 def model_facts(run: Any, model: Model, selection: Selection) -> dict[str, str]:
     """What is known without running the model."""
     stages = enumerate(map(model.adapter.pipeline_stage, model.chunks))
+    axes = ((p.name, model.adapter.replica_axis(p.tensor)) for p in model.parameters)
     return {
         "command": run.command,
         "steps": f"{run.steps.begin}:{run.steps.end}",
         **version_fact("ttrace", "ttrace-torch"),
         **selection.facts([s.name for s in model.submodules] + [p.name for p in model.parameters]),
         **{f"alias:{name}": first for name, first in model.aliases.items()},
+        **{f"replicated:{name}": axis for name, axis in axes if axis is not None},
         **{f"stage:{chunk}": str(stage) for chunk, stage in stages if stage is not None},
         **model.adapter.facts(model.traced),
     }

@@ -1,9 +1,11 @@
 """Module hooks, which hand each call's tensors to the tracer."""
 
+import collections
 import contextlib
 import functools
 import inspect
 import threading
+from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
@@ -39,27 +41,43 @@ def _arguments(module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> di
     return given | {name: kwargs[name] for name in (*names, *sorted(kwargs)) if name in kwargs}
 
 
-class _Bound(functools.partial[Any]):
-    """A hook with bound arguments. A deep copy of its module shares it."""
+def _inert_hook() -> tuple[Any, ...]:
+    """How to make a hook that does nothing, without ttrace."""
+    return getattr, (contextlib.nullcontext(), "__exit__")
 
-    def __deepcopy__(self, _memo: Any) -> "_Bound":
-        return self
+
+class _Bound(functools.partial[Any]):
+    """A hook with bound arguments. A copy or a pickle of its module gets one that does nothing."""
+
+    copies: dict[int, Any]  # The memo of each deep copy that was made in the block.
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        self.copies[id(memo)] = memo
+        make, arguments = _inert_hook()
+        return make(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled module gets a hook that does nothing, and that loads without ttrace."""
-        return getattr, (contextlib.nullcontext(), "__exit__")
+        return _inert_hook()
 
 
-def _remove(handles: list[RemovableHandle]) -> None:
+def _remove(handles: list[RemovableHandle], copies: dict[int, Any]) -> None:
+    """Removes the hooks from the modules, and from the deep copies of those."""
     while handles:
-        handles.pop().remove()
+        handle = handles.pop()
+        for memo in copies.values():
+            for hooks in (handle.hooks_dict_ref, *handle.extra_dict_ref):
+                memo.get(id(hooks()), {}).pop(handle.id, None)
+        handle.remove()
+    copies.clear()
 
 
 class ModuleHooks:
-    """Lives for one block. `facts` gathers what only the running calls can tell."""
+    """Lives for one block."""
 
     def __init__(self, tracer: Any, model: Model, selection: Selection) -> None:
-        self.facts: dict[str, str] = {}
+        self._stages: dict[str, str] = {}
+        # The calls of modules with weights, by the dtype of autocast.
+        self._autocast: collections.Counter[torch.dtype | None] = collections.Counter()
         self.taps: set[str] = set()
         self.inputs: set[str] = set()  # The last part of each path of the outermost calls' inputs.
         self._tracer = tracer
@@ -73,6 +91,7 @@ class ModuleHooks:
             for weight in weights
             if selection.has(weight.name)
         }
+        self._weights = [weight for _, weight in self._unrecorded.values()]
 
     def attach(self, guard: Guard, undo: contextlib.ExitStack) -> None:
         """Hooks every module, outside its other hooks: a call is seen as its caller sees it."""
@@ -85,9 +104,16 @@ class ModuleHooks:
         enter, record, leave = (
             uncompiled(guard(hook)) for hook in (self._enter, self._record_weights, self._leave)
         )
-        leave = _Bound(leave)
+        copies: dict[int, Any] = {}
+
+        def bind(*arguments: Any) -> _Bound:
+            hook = _Bound(*arguments)
+            hook.copies = copies
+            return hook
+
+        leave = bind(leave)
         handles: list[RemovableHandle] = []
-        undo.callback(_remove, handles)
+        undo.callback(_remove, handles, copies)
         undo.callback(self._frames.clear)  # An interrupted call's frame holds on to the graph.
         adapter = self._model.adapter
         for submodule in self._model.submodules:
@@ -102,17 +128,43 @@ class ModuleHooks:
                 bool(module._parameters),
                 *adapter.declared_placements(module),
             )
-            hook = _Bound(enter, submodule.chunk, info, adapter.has_fused_norm(module))
+            hook = bind(enter, submodule.chunk, info, adapter.has_fused_norm(module))
             handles.append(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
             handles.append(module.register_forward_hook(leave, always_call=True))
             if id(module) in held:
                 # Last of all, after any hook that gathers the weights.
-                handles.append(module.register_forward_pre_hook(_Bound(record, held[id(module)])))
+                handles.append(module.register_forward_pre_hook(bind(record, held[id(module)])))
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """What only the running calls can tell."""
+        extent = "partial" if 2 * self._autocast[None] > self._autocast.total() else "1"
+        dtypes = (str(dtype).removeprefix("torch.") for dtype in self._autocast if dtype)
+        return self._stages | {f"arithmetic:{dtype}": extent for dtype in dtypes}
 
     def record_unused_weights(self) -> None:
         """Records the weights whose own modules have not been called, before they change."""
         for _, weight in list(self._unrecorded.values()):
             self._record_weight(weight, weight.tensor)
+
+    def substitute_weights(self) -> None:
+        """Starts an isolated step from the reference's weights and buffers."""
+        for record, tensor in self._final_values():
+            self._tracer.substitute(record, tensor)
+
+    def record_final_values(self) -> None:
+        """Records the weights and buffers as the block leaves them."""
+        for record, tensor in self._final_values():
+            self._tracer.add(record, tensor)
+
+    def _final_values(self) -> Iterator[tuple[Any, torch.Tensor]]:
+        for weight in self._weights:
+            tensor = getattr(*weight.holders[0], None)
+            if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
+                yield (
+                    capture.Record(weight.owner, "final_value", weight.path, weight.placement),
+                    tensor,
+                )
 
     def _record_weight(self, weight: Weight, tensor: torch.Tensor) -> None:
         role, _ = self._unrecorded.pop(id(weight), (None, None))
@@ -139,13 +191,14 @@ class ModuleHooks:
         if inputs and fused_norm:
             inputs[0] = ("~before_norm", inputs[0][1])
         device = inputs[0][1].device.type if inputs else None
-        if device and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            dtype = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
-            self.facts[f"arithmetic:{dtype}"] = "1"
+        if device:
+            casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+            dtype = torch.get_autocast_dtype(device) if casts else None
+            self._autocast[dtype] += bool(call[0]._parameters)
         if outermost:
             self.inputs.update(path.rpartition(".")[2] for path, _ in inputs)
             if (stage := self._model.adapter.pipeline_stage(self._model.chunks[chunk])) is not None:
-                self.facts[f"stage:{chunk}"] = str(stage)
+                self._stages[f"stage:{chunk}"] = str(stage)
         frames[-1] = self._tracer.enter(info, inputs)
 
     def _tap(self, name: str, tensor: torch.Tensor) -> None:
@@ -173,5 +226,12 @@ class ModuleHooks:
         frame = frames.pop() if frames else None
         if frame is None:
             return None
-        substitutes = self._tracer.leave(frame, list(tree.tensors(output)))
+        results = list(tree.tensors(output))
+        if type(output) is not torch.Tensor:
+            skips = self._model.adapter.is_by_product
+            others = tree.OtherResults(output, skips, with_floats=not frames)
+            results += others.tensors
+            for path, why in others.opaque.items():
+                self._tracer.add_opaque_output(frame, path, why)
+        substitutes = self._tracer.leave(frame, results)
         return tree.replace(output, iter(substitutes).__next__) if substitutes else None

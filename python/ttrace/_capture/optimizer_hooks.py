@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
@@ -14,12 +13,12 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
 
 from ttrace._capture.hook import Guard, Hook
+from ttrace._capture.masters import pair_masters
 from ttrace._capture.model import Model, Weight
+from ttrace._capture.optimizer_settings import SettingsInForce, settings_facts
 from ttrace._introspect import is_instance
 from ttrace._native import capture
 from ttrace.adapters import OptimizerShard
-
-_have_stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass
@@ -29,6 +28,13 @@ class _Stepped:
     weight: Weight
     shard: OptimizerShard
     before: Any = None  # The tracer's snapshot of the master.
+
+    def state(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """State of another shape, such as a step count or a factored moment, has no layout."""
+        master = self.shard.master
+        for key, value in self.shard.state().items():
+            if isinstance(value, torch.Tensor) and value.shape == master.shape:
+                yield str(key), _dense_like(master, value)
 
     def record(self, role: str, suffix: str = "") -> Any:
         weight, flat = self.weight, self.shard.flat_range
@@ -48,10 +54,17 @@ def _held_by(optimizer: Any) -> set[int]:
 
 
 class OptimizerHooks:
-    """Lives for one block. `facts` gathers the loss scales, and what is trained outside the model."""
+    """Lives for one block. `facts` gathers the settings, the loss scales, and what is trained
+    outside the model."""
 
     def __init__(
-        self, tracer: Any, model: Model, weights: list[Weight], on_step: Callable[[], None]
+        self,
+        tracer: Any,
+        model: Model,
+        weights: list[Weight],
+        on_step: Callable[[], None],
+        *,
+        records_start_state: bool = False,
     ) -> None:
         self.facts: dict[str, str] = {}
         self.state_keys: set[str] = set()
@@ -66,6 +79,11 @@ class OptimizerHooks:
         self._has_closure = False
         self._norms = 0
         self._snapshots: dict[int, Any] = {}
+        self._records_start_state = records_start_state
+        self._max_norms: dict[int, float] = {}  # By the parameter's id.
+        self._settings: dict[str, SettingsInForce] = {}
+        self._in_step: list[SettingsInForce] = []  # Those of the running optimizer.
+        self._awaits_step = False
 
     def attach(self, optimizer: Any, guard: Guard, undo: contextlib.ExitStack) -> None:
         """Watches every torch optimizer, and the given one whatever its kind."""
@@ -74,16 +92,14 @@ class OptimizerHooks:
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             undo.enter_context(patch.object(optimizer, "step", self._around(optimizer, guard)))
         else:
-            # The script may update parameters by hand, as from a flat shard or by a broadcast. So
-            # all are copied now, except those of an optimizer that stepped in an earlier block.
-            trusted = optimizer is not None and _have_stepped.get(id(optimizer)) is optimizer
-            held = _held_by(optimizer) if trusted else set()
+            # The script may update parameters by hand, as from a flat shard or by a broadcast.
             self._snapshots = {
                 key: self._tracer.snapshot(weight.tensor)
                 for key, weight in self._unstepped.items()
-                if weight.tensor.requires_grad and id(weight.tensor) not in held
+                if weight.tensor.requires_grad
             }
-        self._watch_clipping(guard(self._record_norm), undo)
+        self._awaits_step = optimizer is not None
+        self._watch_clipping(guard(self._record_clipping), undo)
         self._watch_scaling(guard(self._record_scale), undo)
 
     def _watch_clipping(self, record: Hook, undo: contextlib.ExitStack) -> None:
@@ -96,7 +112,8 @@ class OptimizerHooks:
                 replicate = sys.modules["torch.distributed.tensor"].Replicate()
                 norm = norm.redistribute(placements=[replicate] * norm.device_mesh.ndim)
                 local = norm.to_local()
-            record(local)
+            parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+            record(local, parameters, max_norm)
             clip(parameters, max_norm, norm, *args, **kw)
 
         # clip_grad_norm_ looks the first name up when it runs, however the script imported it.
@@ -112,8 +129,13 @@ class OptimizerHooks:
 
         undo.enter_context(patch.object(torch.amp.GradScaler, "scale", watched))
 
-    def record_unstepped(self) -> None:
-        """Records the parameters that no optimizer has taken, as the block leaves them."""
+    def finish(self) -> None:
+        """Records the settings, and the parameters that no optimizer has taken."""
+        self.facts |= settings_facts(self._settings)
+        if self._records_start_state:
+            self.facts["start_state"] = "1"
+        if self._awaits_step:
+            self.facts["pending_sync"] = "unstepped"
         for key, weight in self._unstepped.items():
             stateless = OptimizerShard(weight.tensor, state=dict)
             stepped = _Stepped(weight, stateless, self._snapshots.get(key))
@@ -149,11 +171,11 @@ class OptimizerHooks:
             return
         self._stepped = list(self._owned_by(optimizer))
         self._running = optimizer
+        self._awaits_step = False
+        self._follow_masters(optimizer)
         if not self._stepped:
             return
         self._on_step()
-        if isinstance(optimizer, Optimizer):
-            _have_stepped[id(optimizer)] = optimizer
         if (scale := self._adapter.loss_scale(optimizer)) is not None:
             self.facts["loss_scale"] = repr(float(scale))
         self._has_closure = any(map(callable, (*args[1:], *kwargs.values())))
@@ -163,12 +185,40 @@ class OptimizerHooks:
             if (start := self._snapshots.pop(id(stepped.weight), None)) is not None:
                 self._tracer.forget(start)
             if stepped.weight.tensor.requires_grad:
-                stepped.before = self._tracer.snapshot(stepped.shard.master)
+                self._begin_update(stepped)
+
+    def _follow_masters(self, optimizer: Any) -> None:
+        """Takes the settings of the parameters whose hand-made masters the optimizer steps."""
+        groups = optimizer.param_groups if isinstance(optimizer, Optimizer) else []
+        masters = [p for group in groups for p in group["params"] if id(p) not in self._inside]
+        if not masters:
+            return
+        trained = [weight for weight in self._unstepped.values() if weight.tensor.requires_grad]
+        shards = self._adapter.optimizer_shards(optimizer, masters)
+        for weight, master in pair_masters(masters, trained):
+            if (shard := shards.get(master)) is not None:
+                limit = self._max_norms.get(id(master), self._max_norms.get(id(weight.tensor)))
+                self._settings[weight.name] = SettingsInForce(shard, limit, by_hand=True)
+                self._in_step.append(self._settings[weight.name])
+
+    def _begin_update(self, stepped: _Stepped) -> None:
+        weight, shard = stepped.weight, stepped.shard
+        if shard.master is not weight.tensor:
+            self._tracer.substitute(stepped.record("master"), shard.master)
+        for key, value in stepped.state() if self._records_start_state else ():
+            self._tracer.substitute(stepped.record("state", f".{key}"), value)
+            self._tracer.add(stepped.record("start_state", f".{key}"), value)
+        stepped.before = self._tracer.snapshot(shard.master)
+        max_norm = self._max_norms.get(id(weight.tensor))
+        self._settings[weight.name] = SettingsInForce(shard, max_norm)
+        self._in_step.append(self._settings[weight.name])
 
     def _after(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
         if self._running is not optimizer:
             return
         self._running = None
+        while self._in_step:
+            self._in_step.pop().after_step()
         while self._stepped:
             stepped = self._stepped.pop(0)
             if self._has_closure:
@@ -178,11 +228,9 @@ class OptimizerHooks:
 
     def _record_step(self, stepped: _Stepped) -> None:
         master = stepped.shard.master
-        for key, value in stepped.shard.state().items():
-            # State of another shape, such as a step count or a factored moment, has no layout.
-            if isinstance(value, torch.Tensor) and value.shape == master.shape:
-                self.state_keys.add(str(key))
-                self._tracer.add(stepped.record("state", f".{key}"), _dense_like(master, value))
+        for key, value in stepped.state():
+            self.state_keys.add(key)
+            self._tracer.add(stepped.record("state", f".{key}"), value)
         self._tracer.add_update(stepped.record("update"), stepped.before, master)
         self._tracer.add(stepped.record("master"), master)
 
@@ -200,6 +248,10 @@ class OptimizerHooks:
     def _record_step_norm(self, optimizer: Any, result: Any) -> None:
         if (norm := self._adapter.grad_norm(optimizer, result)) is not None:
             self._record_norm(torch.as_tensor(norm, dtype=torch.float32))
+
+    def _record_clipping(self, norm: torch.Tensor, parameters: list[Any], max_norm: Any) -> None:
+        self._max_norms |= dict.fromkeys(map(id, parameters), float(max_norm))
+        self._record_norm(norm)
 
     def _record_norm(self, norm: torch.Tensor) -> None:
         self._tracer.add(capture.Record("", "grad_norm", "", call=self._norms), norm.reshape(()))

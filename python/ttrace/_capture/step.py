@@ -127,7 +127,15 @@ class StepCapture:
     ) -> None:
         tracer, undo = self._tracer, self._hooks
         modules = ModuleHooks(tracer, model, selection)
-        optimizers = OptimizerHooks(tracer, model, weights, modules.record_unused_weights)
+        optimizers = OptimizerHooks(
+            tracer,
+            model,
+            weights,
+            modules.record_unused_weights,
+            records_start_state=self._run.isolated or self._step == self._run.steps.begin,
+        )
+        if self._run.isolated:
+            modules.substitute_weights()
         if any(map(_is_compiled, [*model.traced.wrappers, *model.traced.modules])):
             notice("torch.compile skips hooks, so the traced steps run eagerly")
             undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -138,9 +146,10 @@ class StepCapture:
 
         def finish() -> Any:
             modules.record_unused_weights()
-            optimizers.record_unstepped()
+            optimizers.finish()
+            modules.record_final_values()
             mesh = model.adapter.mesh_axes(model.traced)
-            facts = model_facts(self._run, model, selection) | modules.facts | optimizers.facts
+            facts = optimizers.facts | model_facts(self._run, model, selection) | modules.facts
             facts |= role_facts(model, mesh, modules.taps, modules.inputs, optimizers.state_keys)
             axes = [(name, group.rank(), group.size()) for name, group in mesh.items()]
             return tracer.commit(self._run, self._step, *world(), axes, facts)

@@ -21,6 +21,10 @@ def end_process(status: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
+    # mpirun takes a rank that ends without this for a failed one. After an error, it could hang.
+    mpi = sys.modules.get("mpi4py.MPI")
+    if status == 0 and mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
+        mpi.Finalize()
     os._exit(status)
 
 

@@ -13,6 +13,16 @@ from ttrace._capture.model import Model
 _RATE = re.compile(r"dropout|pdrop|drop_(prob|rate|path)|stochastic_depth")
 
 
+class _TurnedOff(float):
+    """A rate of 0 that was more."""
+
+
+def _mark_dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """Drops nothing. Where it would have, the tracer sees the op and records its input."""
+    would_drop = training and (p > 0 or isinstance(p, _TurnedOff))
+    return torch.dropout(input, 0.0, train=True) if would_drop else input
+
+
 def turn_off(model: Model, undo: contextlib.ExitStack) -> None:
     """Zeroes the rates that modules and their configurations hold, which fused kernels read too,
     and those that are passed to `dropout` or to attention as arguments."""
@@ -22,7 +32,7 @@ def turn_off(model: Model, undo: contextlib.ExitStack) -> None:
             for name, value in list(getattr(owner, "__dict__", {}).items()):
                 is_rate = _RATE.search(name) or (is_dropout and name == "p")
                 if is_rate and isinstance(value, float) and value > 0:
-                    undo.enter_context(patch.object(owner, name, 0.0))
+                    undo.enter_context(patch.object(owner, name, _TurnedOff()))
 
     attention: Any = functional.scaled_dot_product_attention
 
@@ -31,4 +41,4 @@ def turn_off(model: Model, undo: contextlib.ExitStack) -> None:
         return attention(*(0.0 if i == 4 else arg for i, arg in enumerate(args)), **kwargs)
 
     undo.enter_context(patch.object(functional, "scaled_dot_product_attention", without_dropout))
-    undo.enter_context(patch.object(functional, "dropout", lambda input, *_, **__: input))
+    undo.enter_context(patch.object(functional, "dropout", _mark_dropout))

@@ -12,6 +12,7 @@ _ROLES = {
     ("type", "Dropout"): "dropout",
     ("state", "exp_avg"): "first_moment",
     ("state", "exp_avg_sq"): "second_moment",
+    ("state", "momentum_buffer"): "momentum",
     ("input", "labels"): "labels",
     ("input", "attention_mask"): "attention_mask",
     ("input", "position_ids"): "positions",
@@ -40,8 +41,9 @@ class OptimizerShard:
     """What an optimizer holds of one parameter on this rank."""
 
     master: Tensor  # The copy that the step updates, which may be the parameter itself.
-    state: Callable[[], Mapping[str, Any]]  # Called after the step, for moments and the like.
+    state: Callable[[], Mapping[str, Any]]  # Moments and the like, as they are when it is called.
     flat_range: tuple[int, int] | None = None  # The parameter's elements in `master`, if not all.
+    settings: Callable[[], Mapping[str, Any]] = dict  # Its parameter group, likewise.
 
 
 class Adapter:
@@ -104,6 +106,16 @@ class Adapter:
         """How a parameter or buffer is sharded, beyond what `local_tensor` says."""
         return ""
 
+    def replica_axis(self, parameter: Tensor) -> str | None:
+        """The mesh axis along which the framework takes the parameter for a replica, because it is
+        not flagged as sharded. If it is sharded all the same, that is a finding."""
+        return None
+
+    def is_by_product(self, result: object) -> bool:
+        """Whether an object that a module returns is one that a correct run may just as well not
+        make. It is not looked into."""
+        return False
+
     def local_tensor(self, tensor: Tensor) -> LocalTensor:
         """Unwraps a tensor subclass, without a collective. Autograd's threads call this too."""
         return LocalTensor(tensor)
@@ -117,12 +129,18 @@ class Adapter:
         self, optimizer: Any, parameters: Sequence[Tensor]
     ) -> dict[Tensor, OptimizerShard | None]:
         """For each of the parameters that the optimizer steps: its shard here, or None."""
+        groups = getattr(optimizer, "param_groups", [])
+        group_of = {id(p): group for group in groups for p in group["params"]}
         if isinstance(optimizer, torch.optim.Optimizer):
-            stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-            parameters = [p for p in parameters if id(p) in stepped]
+            parameters = [p for p in parameters if id(p) in group_of]
         # ZeroRedundancyOptimizer keeps its state in an optimizer inside it.
         state: Any = getattr(getattr(optimizer, "optim", optimizer), "state", {})
-        return {p: OptimizerShard(p, functools.partial(state.get, p, {})) for p in parameters}
+        return {
+            p: OptimizerShard(
+                p, functools.partial(state.get, p, {}), settings=group_of.get(id(p), {}).copy
+            )
+            for p in parameters
+        }
 
     def loss_scale(self, optimizer: Any) -> float | None:
         """The factor that the gradients still carry as the optimizer's step begins."""

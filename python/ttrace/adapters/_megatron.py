@@ -1,6 +1,7 @@
 """Megatron-Core, with TransformerEngine's layers. This file imports neither."""
 
 import functools
+import math
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -136,6 +137,14 @@ class MegatronAdapter(Adapter):
         sections = f",{':'.join('1' * stride)}" if stride > 1 else ""
         return f"{at}=slice({parameter.partition_dim}{sections})"
 
+    def replica_axis(self, parameter: Any) -> str | None:
+        """The gradient norm and checkpoints go by this flag. Experts have groups of their own."""
+        state = _parallel_state()
+        flagged = getattr(parameter, "tensor_model_parallel", False)
+        if state is None or flagged or not getattr(parameter, "allreduce", True):
+            return super().replica_axis(parameter)
+        return "tp" if state.get_tensor_model_parallel_world_size() > 1 else None
+
     def optimizer_shards(
         self, optimizer: Any, parameters: Sequence[Tensor]
     ) -> dict[Tensor, OptimizerShard | None]:
@@ -171,7 +180,7 @@ class MegatronAdapter(Adapter):
             if getattr(config, rate, 0) and model.chunks[0].training:
                 facts["dropout"] = rate
         if getattr(config, "fp8", None):  # TransformerEngine casts inside its kernels.
-            facts["cast:float8_e4m3fn"] = "fp8"
+            facts |= {"cast:float8_e4m3fn": "fp8", "fp8_calls": "inf"}
         if config.calculate_per_token_loss:
             facts["loss_reduction"] = "deferred"
         return facts
@@ -228,11 +237,19 @@ def _shard(optimizer: Any, parameter: Any) -> OptimizerShard | None:
         if not hasattr(member, "model_param_gbuf_map"):
             main_param = getattr(parameter, "main_param", None)
             wanted = parameter if main_param is None else main_param
-            master = next((p for g in inner.param_groups for p in g["params"] if p is wanted), None)
+            groups = (g for g in inner.param_groups if any(p is wanted for p in g["params"]))
+            if (group := next(groups, None)) is not None:
+                master = wanted
         elif parameter in member.model_param_gbuf_map:  # The distributed optimizer.
-            group, order = member.model_param_group_index_map[parameter]
+            index, order = member.model_param_group_index_map[parameter]
             owned = member._get_model_param_range_map(parameter)["param"]
-            master, flat = inner.param_groups[group]["params"][order], (owned.start, owned.end)
+            group = inner.param_groups[index]
+            master, flat = group["params"][order], (owned.start, owned.end)
         if master is not None:
-            return OptimizerShard(master, functools.partial(inner.state.get, master, {}), flat)
+            state = functools.partial(inner.state.get, master, {})
+            return OptimizerShard(master, state, flat, functools.partial(_settings, member, group))
     return None
+
+
+def _settings(optimizer: Any, group: Any) -> dict[str, Any]:
+    return {**group, "max_grad_norm": optimizer.config.clip_grad or math.inf}

@@ -48,6 +48,11 @@ class PyTorchAdapter(Adapter):
     def is_dry_run(self) -> bool:
         return any(frame.f_code.co_name.endswith("_inference") for frame in _stage_frames())
 
+    def is_by_product(self, result: object) -> bool:
+        """Hugging Face's models fill a key-value cache as they train, unless they recompute."""
+        is_cache = is_instance(result, "transformers.cache_utils", "Cache")
+        return (is_cache and torch.is_grad_enabled()) or super().is_by_product(result)
+
     def local_tensor(self, tensor: Any) -> LocalTensor:
         if is_instance(tensor, "torch.distributed.tensor", "DTensor"):
             return self.local_tensor(tensor._local_tensor)._replace(placement=_placement(tensor))
@@ -66,6 +71,8 @@ class PyTorchAdapter(Adapter):
             facts |= version_fact("transformers", "transformers")
         if any(map(_reduces_in_16_bits, model.modules)):
             facts["coarse_reduction"] = "1"
+        if any(map(_defers_reduction, [*model.wrappers, *model.modules])):
+            facts["pending_sync"] = "declared"
         return facts
 
     def role(self, kind: str, name: str) -> str | None:
@@ -83,6 +90,16 @@ def _reduces_in_16_bits(module: Any) -> bool:
         return False
     policy = module._get_fsdp_state()._mp_policy
     return (policy.reduce_dtype or policy.param_dtype) in (torch.bfloat16, torch.float16)
+
+
+def _defers_reduction(module: Any) -> bool:
+    """Whether the last backward pass was told to leave the gradients unreduced."""
+    if isinstance(module, DistributedDataParallel):
+        return not module.require_forward_param_sync
+    if not is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+        return False
+    group = module._get_fsdp_state()._fsdp_param_group
+    return group is not None and not (group.reduce_grads and group.all_reduce_grads)
 
 
 def _placement(tensor: Any) -> str:

@@ -23,7 +23,7 @@ struct NoiseParameters {
   DType dtype = DType::f32;    ///< The coarsest on its path.
   int depth = 0;               ///< Leaf module calls on its path, forward and backward.
   std::int64_t reduction = 1;  ///< The longest sum that a kernel may have formed.
-  int ranks = 1;
+  int ranks = 1;               ///< That it is summed over.
   /// How far the two runs' weights have drifted apart, relative to their size.
   double drift = 0;
   /// The error that the tensors before it show, and may pass on.
@@ -42,6 +42,9 @@ struct NoiseParameters {
 
 /// What a gradient of `count` elements gains at a kink whose input is off by `input_error`.
 [[nodiscard]] Noise kink_noise(double input_error, std::int64_t count);
+
+/// What a sum gains if it is rounded to `dtype` after each of its terms.
+[[nodiscard]] Noise running_sum_noise(DType dtype, double terms);
 
 /// Joins what jittered runs measured with what they cannot show.
 [[nodiscard]] Noise calibrated_noise(const Noise& measured, const NoiseParameters& parameters,

@@ -30,6 +30,7 @@ struct Statistics {
   std::int64_t differing_rows = 0;
   std::int64_t bad_rows = 0;    ///< Those whose error is at least a quarter of the worst.
   std::int64_t clean_rows = 0;  ///< Those whose own error is under a sixteenth of the whole's.
+  double other_rows_error = 0;  ///< The part of the error that lies outside the bad rows.
   /// How many equal rows would carry the reference's weight. Few means few independent errors.
   double effective_rows = 0;
 

@@ -24,7 +24,11 @@ enum class Search : std::uint8_t {
 class Aligner {
  public:
   Aligner(const Correspondence& runs, const LayoutMap& known, Executor& executor)
-      : samples_(runs.samples), rules_(runs.rules), known_(known), executor_(executor) {}
+      : samples_(runs.samples),
+        list_items_(runs.list_items),
+        rules_(runs.rules),
+        known_(known),
+        executor_(executor) {}
 
   /// Nothing if the shapes rule the layout out.
   [[nodiscard]] std::optional<Alignment> align(const TensorPair& pair,
@@ -43,6 +47,9 @@ class Aligner {
   /// The shards of each microbatch.
   using Groups = std::vector<std::vector<Shard>>;
 
+  [[nodiscard]] bool is_list_item(const TensorPair& pair) const {
+    return pair.rows == nullptr && list_items_.contains(pair.reference);
+  }
   [[nodiscard]] Groups group(const TensorPair& pair, bool of_reference) const;
   [[nodiscard]] std::optional<Alignment> link(const TensorPair& pair, const BatchLayout& batch,
                                               std::vector<Assembly> reference,
@@ -51,6 +58,7 @@ class Aligner {
   [[nodiscard]] std::vector<PairLayout> possible_layouts(const TensorPair& pair, Search mode) const;
 
   const SampleMap& samples_;
+  const std::map<const Tensor*, Correspondence::ListItem>& list_items_;
   const Rules& rules_;
   const LayoutMap& known_;
   Executor& executor_;

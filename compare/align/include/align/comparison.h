@@ -26,6 +26,8 @@ struct TensorPair {
   const ExpertRows* rows = nullptr;  ///< For the tensors of an expert.
   /// Whether the two may differ in the size of one dim, beyond the paddings that are known.
   bool may_be_padded = false;
+  /// Whether a gradient may be each rank's own, because its block ends before the reduction.
+  bool may_be_partial = false;
   /// How far the candidate's replicas may be from each other, if less than `tolerance` allows.
   std::optional<double> replica_limit;
 };
@@ -55,6 +57,12 @@ struct Comparison {
 /// Whether the candidate's replicas differ from each other by more than the pair allows.
 [[nodiscard]] bool replicas_differ(Executor& executor, const TensorPair& pair,
                                    const Alignment& alignment);
+
+/// Two records of one run's parameter, which are to be equal but for a change of dtype. Nothing if
+/// either is null or has no values.
+[[nodiscard]] std::optional<Comparison> compare_exactly(Executor& executor, const Tensor* earlier,
+                                                        const Tensor* later,
+                                                        const InferredLayout& layout);
 
 /// A run's weight as this step used it, against what its optimizer left in the step before.
 /// Nothing if that is not on record.

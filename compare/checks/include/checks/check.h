@@ -9,10 +9,12 @@ namespace ttrace {
 enum class Turn : std::uint8_t {
   // Preconditions: without them, the two runs say nothing about each other.
   same_data,
+  tied_parameters,
   same_weights,
   same_random_draws,
   finite_reference,
 
+  settings,  ///< Of the optimizer, and the dtypes of lasting state. No other fault changes these.
   carried_weights,  ///< From the step before.
   structure,        ///< The model's parameters and modules, and the batch's samples.
   fp8_scales,
@@ -20,12 +22,15 @@ enum class Turn : std::uint8_t {
   padding,
   isolation,  ///< Only for an isolated run, in which each module is judged on its own.
   forward,
+  borders,  ///< What leaves the model, and where dropout sits.
   recomputation,
   backward,   ///< The gradients of activations.
   gradients,  ///< Those of parameters.
   reduction_dtype,
   gradient_norm,
   optimizer,  ///< Its state and its updates.
+  update_formula,
+  final_values,  ///< What the last step leaves behind.
 
   // The audit of two runs with dropout on takes these turns, and `recomputation`. It compares no
   // tensors, so `CheckInput::results.all` is empty.
@@ -39,6 +44,7 @@ struct CheckInput {
   const TensorResults& results;
   const Correspondence* previous;  ///< The step just before, if that was compared.
   bool is_first_step;
+  bool is_last_step;
   bool isolated;
   Executor& executor;
 
@@ -60,6 +66,10 @@ struct CheckResult {
   Remedy remedy = Remedy::none;                ///< For that.
   std::vector<Evidence> notes;
   int audited_masks = 0;
+  /// For each update that follows its formula: the relative error that would have shown.
+  std::map<TensorId, double> formula_bounds;
+  /// What `differing` points to, beside the step's own results.
+  std::vector<std::unique_ptr<const TensorResult>> own_results;
 };
 
 /// Calls every check, and joins their results.
@@ -78,6 +88,11 @@ struct CheckResult {
 [[nodiscard]] Finding finding_on(const TensorId& id, Phase phase, const Comparison& comparison);
 /// The first statistic that is past its tolerance.
 [[nodiscard]] Excess excess_of(const Comparison& comparison);
+
+/// The ranks whose shards the first sum adds up.
+[[nodiscard]] std::vector<int> summed_ranks(const Alignment& alignment);
+/// The kind of the mesh axis whose group the ranks make up. Empty if there is none.
+[[nodiscard]] std::string axis_of_group(const RunGraph& run, const std::vector<int>& ranks);
 
 /// The dropout op that a shard is the mask of, if it is one.
 [[nodiscard]] std::optional<Operation> dropout_of(const Shard& shard);

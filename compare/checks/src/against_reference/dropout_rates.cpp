@@ -55,6 +55,7 @@ Finding other_rate(const CheckInput& in, const std::string& module, double ours,
           .phase = Phase::forward,
           .step = in.reference.step(),
           .ranks = in.candidate.ranks(),
+          .cause = Cause::dropout,
           .subject = module,
           .evidence = {
               Evidence{"dropout-rate", {{"candidate", 100 * theirs}, {"reference", 100 * ours}}}}};
@@ -109,6 +110,49 @@ std::optional<double> rate_in_place_of(const std::string& module, const Dropouts
   return found || other.may_hide ? found : 0;
 }
 
+/// How many masks each module's own code and its dropout modules draw, without those beside a fused
+/// dropout, for which they may stand.
+std::map<std::string, int> mask_counts(const RunGraph& run, const Dropouts& own,
+                                       const Dropouts& other) {
+  std::map<std::string, int> counts;
+  for (const auto& [module, drops] : own.masks) {
+    const auto is_near = [&, &name = module](const auto& fused) {
+      return is_within(name, fused.first) || is_within(fused.first, name);
+    };
+    if (std::ranges::any_of(own.fused, is_near) || std::ranges::any_of(other.fused, is_near))
+      continue;
+    const int call = run.producer_of(*drops.first);
+    counts[calls_dropout_module(run, module) ? run.module_of(run.call(call).parent) : module] +=
+        drops.calls;
+  }
+  return counts;
+}
+
+/// A dropout may move from a module to its parent, but none may be added or lost.
+std::optional<Finding> other_count(const CheckInput& in, const Dropouts& ours,
+                                   const Dropouts& theirs) {
+  std::map<std::string, std::pair<int, int>> counts;
+  for (const auto& [module, count] : mask_counts(in.reference, ours, theirs))
+    counts[module].first = count;
+  for (const auto& [module, count] : mask_counts(in.candidate, theirs, ours))
+    counts[module].second = count;
+  std::erase_if(counts, [&](const auto& entry) {
+    const auto [reference, candidate] = entry.second;
+    return reference == candidate || (reference == 0 && ours.may_hide) ||
+           (candidate == 0 && theirs.may_hide) ||
+           in.runs.rules.ignores({.module = entry.first, .role = Role::output});
+  });
+  int surplus = 0;
+  for (const auto& [module, both] : counts) surplus += both.second - both.first;
+  if (surplus == 0) return std::nullopt;
+  const auto& [module, both] = *counts.begin();
+  Finding finding = other_rate(in, module, 0, 0);
+  finding.evidence = {Evidence{
+      "dropout-count",
+      {{"reference", both.first}, {"candidate", both.second}, {"more", both.second > both.first}}}};
+  return finding;
+}
+
 }  // namespace
 
 /// Each dropout must have the reference's rate, whether it shows a mask or is part of a larger op.
@@ -134,6 +178,8 @@ CheckResult check_dropout_rates(const CheckInput& in, Turn turn) {
     const auto other = rate_in_place_of(module, theirs, ours, deviations);
     if (other && counts(module)) findings.push_back(other_rate(in, module, *other, rate));
   }
+  if (auto finding = findings.empty() ? other_count(in, ours, theirs) : std::nullopt)
+    findings.push_back(*finding);
   return {std::move(findings)};
 }
 

@@ -28,7 +28,7 @@ CheckResult find_missing(const CheckInput& in, Role role, Phase phase) {
       continue;
     if (const Tensor* other = result.pair.candidate) {
       if (other->missing().empty())
-        add(id, Cause::unexplained, Evidence{"other-shape", {{"reason", result.reason}}});
+        add(id, Cause::structure, Evidence{"other-shape", {{"reason", result.reason}}});
     } else if (in.candidate.find(id, Role::weight) != nullptr) {
       add(id, Cause::never_ran,
           role == Role::gradient ? Evidence{"no-gradient"} : Evidence{"no-update"});
@@ -43,11 +43,10 @@ CheckResult find_missing(const CheckInput& in, Role role, Phase phase) {
     const TensorId& id = tensor->id;
     if (id.role != role || in.reference.find(id) != nullptr || in.runs.rules.ignores(id)) continue;
     if (role == Role::weight) {
-      if (in.reference.info().patterns.empty())
-        add(id, Cause::unexplained, Evidence{"extra-weight"});
+      if (in.reference.info().patterns.empty()) add(id, Cause::structure, Evidence{"extra-weight"});
     } else if (in.results.first_tie == nullptr && in.reference.find(id, Role::weight) != nullptr &&
                !is_zero(in.executor, tensor->shards)) {
-      add(id, Cause::unexplained, Evidence{"extra-training", {{"role", role}}});
+      add(id, Cause::structure, Evidence{"extra-training", {{"role", role}}});
     }
   }
   return {std::move(findings)};

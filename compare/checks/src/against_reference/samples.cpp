@@ -20,6 +20,7 @@ CheckResult check_samples(const CheckInput& in, Turn turn) {
   const Tensor* input = first_input(in.reference);
   return {{{.step = in.reference.step(),
             .ranks = {ranks.begin(), ranks.end()},
+            .cause = Cause::samples,
             .tensor = input != nullptr ? std::optional(input->id) : std::nullopt,
             .evidence = {Evidence{"samples-differ",
                                   {{"lost", samples.lost.size()},

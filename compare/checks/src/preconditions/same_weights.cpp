@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "checks/check.h"
+#include "initialization.h"
 #include "measure/scan.h"
 
 namespace ttrace {
@@ -15,16 +16,19 @@ bool ranks_hold_different_weights(const RunGraph& run) {
 
 }  // namespace
 
-/// Runs that were initialized apart differ through no bug. Weights that are partly wrong are one.
+/// Runs that were initialized apart differ through no bug, so only the way in which the weights
+/// were drawn is checked. Weights that are partly wrong are a bug.
 CheckResult check_same_weights(const CheckInput& in, Turn turn) {
   if (turn != Turn::same_weights || !in.is_first_step) return {};
+  const auto angle_of = [](const ReplicaDifference& replica) { return replica.statistics.angle; };
   int random = 0;
   std::vector<std::string> unrelated;
   for (const TensorResult& result : in.results.all) {
     if (result.id().role != Role::weight || !result.comparison) continue;
-    const Statistics& s = result.statistics();
+    // Of replicas that differ, one may be the reference's.
+    const Statistics& s =
+        std::ranges::min_element(result.comparison->replicas, {}, angle_of)->statistics;
     const bool failed = result.status == Status::failed;
-    if (failed && replicas_differ(in.executor, result.pair, in.alignment(result))) return {};
     // Vectors often start constant, or nearly so, whatever the seed.
     if (result.tensor().shard_shape().size() < 2 || is_constant(in.executor, result.tensor()))
       continue;
@@ -37,11 +41,13 @@ CheckResult check_same_weights(const CheckInput& in, Turn turn) {
       ranks_hold_different_weights(in.candidate) || ranks_hold_different_weights(in.reference);
   if (unrelated.empty() || static_cast<double>(unrelated.size()) < (split ? 0.2 : 0.6) * random)
     return {};
-  return {.incomparable = Evidence{"unrelated-weights",
-                                   {{"unrelated", unrelated.size()},
-                                    {"total", random},
-                                    {"first", unrelated.front()}}},
-          .remedy = Remedy::load_weights};
+  const bool late = in.reference.step() > 0;
+  CheckResult checked = late ? CheckResult() : check_own_initialization(in);
+  checked.incomparable =
+      Evidence{"unrelated-weights",
+               {{"unrelated", unrelated.size()}, {"total", random}, {"first", unrelated.front()}}};
+  checked.remedy = late ? Remedy::isolate : Remedy::load_weights;
+  return checked;
 }
 
 }  // namespace ttrace

@@ -5,7 +5,7 @@ namespace ttrace {
 /// A step must use the weights that the optimizer left in the step before. The comparison with the
 /// reference cannot see this, since one update is smaller than the drift between two runs.
 CheckResult check_carried_weights(const CheckInput& in, Turn turn) {
-  if (turn != Turn::carried_weights || in.previous == nullptr) return {};
+  if (turn != Turn::carried_weights || in.previous == nullptr || in.isolated) return {};
   std::vector<Finding> findings;
   for (const TensorResult& result : in.results.all) {
     const TensorId& id = result.id();

@@ -19,7 +19,7 @@ struct Diagnosis {
 [[nodiscard]] std::vector<Finding> merge_alike(std::vector<Finding> findings);
 
 /// Names the first op of each blamed module that diverges, if both runs recorded its ops. Findings
-/// that come from one line for one cause become one. `reference` is the reference's step, or that
+/// that come from one line become one. `reference` is the reference's step, or that
 /// of another run of its command.
 [[nodiscard]] std::vector<Finding> with_operations(const CheckInput& in,
                                                    std::span<const TraceFile> reference,

@@ -16,7 +16,8 @@ std::optional<Explanation> test_replicas_disagree(const Symptom& symptom) {
 
 std::optional<Explanation> test_localized(const Symptom& symptom) {
   const Statistics& s = symptom.s;
-  const bool few = s.rows >= 4 && s.bad_rows * 4 <= s.rows;
+  const bool few = s.rows >= 4 && s.bad_rows * 4 <= s.rows &&
+                   s.other_rows_error <= symptom.comparison.tolerance.error;
   if (!few && symptom.ranks != symptom.pair.candidate->ranks()) {
     return {{Cause::localized,
              Evidence{"some-ranks", {{"tensor", symptom.id}, {"ranks", symptom.ranks}}}}};

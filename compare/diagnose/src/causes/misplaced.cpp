@@ -78,7 +78,9 @@ const Tensor* other_layer(const Symptom& symptom) {
     if (++tried > kMaxOtherLayers) break;
     TensorPair pair = symptom.pair;
     pair.reference = other;
-    if (passes(symptom.in.aligner.compare(pair, symptom.result.layout()))) return other;
+    // Neighbouring layers are alike anyway.
+    if (symptom.is_explained_by(symptom.in.aligner.compare(pair, symptom.result.layout()), 0.125))
+      return other;
   }
   return nullptr;
 }
@@ -87,7 +89,8 @@ const Tensor* other_layer(const Symptom& symptom) {
 
 std::optional<Explanation> test_permuted(const Symptom& symptom) {
   const Statistics& s = symptom.s;
-  if (symptom.id.role == Role::weight && s.error > 0.1 &&
+  const bool given = symptom.id.role == Role::weight || symptom.id.role == Role::buffer;
+  if (given && s.error > 0.1 &&
       std::abs(s.candidate_norm - s.reference_norm) < 1e-6 * s.reference_norm) {
     return {{Cause::permuted, Evidence{"permuted-weight"}}};
   }
@@ -131,7 +134,7 @@ std::optional<Explanation> test_repeated_shard(const Symptom& symptom) {
   if (assemblies.empty() || !std::ranges::all_of(assemblies, repeats) ||
       is_constant(symptom.in.executor, theirs))
     return std::nullopt;
-  return {{Cause::localized,
+  return {{symptom.id.role == Role::weight ? Cause::repeated_shard : Cause::localized,
            Evidence{"repeated-shard", {{"ranks", theirs.ranks()}, {"tensor", symptom.id}}}}};
 }
 

@@ -74,8 +74,8 @@ std::optional<Explanation> test_weighted_sum(const Symptom& symptom) {
   const auto is_scaled = [&](const ReplicaDifference& replica) {
     return replica.statistics.angle < symptom.comparison.tolerance.error;
   };
-  if (least < most / 4 || std::ranges::any_of(symptom.comparison.replicas, is_scaled) ||
-      !symptom.matches_as(sum))
+  if (least < most / 4 || summed_ranks(sum).size() < 2 ||
+      std::ranges::any_of(symptom.comparison.replicas, is_scaled) || !symptom.matches_as(sum))
     return std::nullopt;
   return missing_reduction(symptom, sum, false, weights);
 }
@@ -84,40 +84,15 @@ std::optional<Explanation> test_weighted_sum(const Symptom& symptom) {
 
 std::optional<Explanation> test_missing_reduction(const Symptom& symptom) {
   const Role role = symptom.id.role;
-  if (role == Role::weight || role > Role::gradient || !symptom.has_differing_replicas())
+  if (role == Role::weight || role > Role::gradient || symptom.pair.candidate->ranks().size() < 2 ||
+      !symptom.has_differing_replicas())
     return std::nullopt;
   const auto summed = symptom.in.aligner.search(symptom.pair, Search::diagnosis);
-  if (!passes(summed) || !summed->layout.candidate.partial()) return test_weighted_sum(symptom);
+  if (!summed || !symptom.is_explained_by(summed) || !summed->layout.candidate.partial())
+    return test_weighted_sum(symptom);
   const auto is_mean = [](const auto& factor) { return factor.split.kind == Split::Kind::mean; };
   return missing_reduction(symptom, summed->alignment,
                            std::ranges::any_of(summed->layout.candidate.factors, is_mean), {});
-}
-
-std::vector<int> summed_ranks(const Alignment& alignment) {
-  std::set<int> ranks;
-  for (const Assembly& assembly : alignment.candidate) {
-    if (assembly.tiles.empty()) continue;
-    for (const Term& term : assembly.tiles.front().replicas.front().terms)
-      ranks.insert(term.shard.rank);
-    break;
-  }
-  return {ranks.begin(), ranks.end()};
-}
-
-std::string axis_of_group(const RunGraph& run, const std::vector<int>& ranks) {
-  if (ranks.empty()) return {};
-  for (const Coordinate& at : run.axes(ranks.front())) {
-    std::set<int> indices;
-    for (const int rank : ranks) {
-      for (const Coordinate& other : run.axes(rank)) {
-        if (other.axis == at.axis) indices.insert(other.index);
-      }
-    }
-    if (indices.size() == ranks.size() && std::ssize(ranks) == at.size &&
-        run.axis_role(at) != NameRole::none)
-      return std::string(to_string(run.axis_role(at)));
-  }
-  return {};
 }
 
 }  // namespace ttrace

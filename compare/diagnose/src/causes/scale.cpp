@@ -1,8 +1,9 @@
-// A tensor that is the reference times a factor.
+// A tensor that is the reference times a factor, or plus a constant.
 #include <algorithm>
 #include <cmath>
 
 #include "causes/causes.h"
+#include "measure/moments.h"
 
 namespace ttrace {
 namespace {
@@ -46,7 +47,54 @@ std::vector<int> replica_group_of_size(const Symptom& symptom, double factor) {
   return {};
 }
 
+/// Whether each row has a factor of its own, as a wrong epsilon gives a norm's output.
+bool varies_by_row(const Statistics& s, const Tolerance& tolerance) {
+  const double spread = s.gain_spread * std::sqrt(s.effective_rows);
+  const double by_chance =
+      s.residual * std::sqrt(static_cast<double>(s.rows) / static_cast<double>(s.count));
+  return spread > std::max({2 * by_chance, 2 * tolerance.gain, std::abs(s.gain) / 20});
+}
+
+/// The mean squares of the difference that a factor and a constant each leave unexplained.
+struct Residuals {
+  explicit Residuals(const Symptom& symptom) {
+    const auto [ours, theirs, difference] =
+        moments_of(symptom.alignment, symptom.pair.options.scale);
+    const auto square = [](const MeanAndVariance& some) {
+      return some.variance + (some.mean * some.mean);
+    };
+    const double product = (square(theirs) - square(ours) - square(difference)) / 2;
+    constant = difference.mean;
+    total = square(difference);
+    of_constant = difference.variance;
+    of_factor = square(ours) > 0 ? total - (product * product / square(ours)) : total;
+  }
+
+  double constant = 0;
+  double total = 0;
+  double of_constant = 0;
+  double of_factor = 0;
+};
+
 }  // namespace
+
+std::optional<Explanation> test_offset(const Symptom& symptom) {
+  const Statistics& s = symptom.s;
+  if (s.count < 4 || !is_floating(symptom.pair.reference->dtype()) ||
+      symptom.has_differing_replicas())
+    return std::nullopt;
+  const Residuals left(symptom);
+  const double error = s.error * std::sqrt(left.of_constant / left.total);
+  // Rounding can make a factor on numbers that are about equal look like a constant.
+  const double rounding =
+      std::pow(0.3 * epsilon(symptom.pair.candidate->dtype()) * s.reference_rms(), 2);
+  if (!(2 * left.of_constant < left.of_factor - (1e-9 * left.total)) ||
+      left.of_factor - left.of_constant < rounding || error > symptom.comparison.tolerance.error ||
+      (s.count < 16 && 100 * left.of_constant > left.total))
+    return std::nullopt;
+  return {
+      {Cause::offset, Evidence{"offset", {{"tensor", symptom.id}, {"constant", left.constant}}}}};
+}
 
 std::optional<Explanation> test_scale(const Symptom& symptom) {
   const double factor = factor_of(symptom.s);
@@ -56,9 +104,15 @@ std::optional<Explanation> test_scale(const Symptom& symptom) {
       symptom.s.count < 2 || std::abs(factor - 1) < symptom.comparison.tolerance.gain / 2) {
     return std::nullopt;
   }
+  if (varies_by_row(symptom.s, symptom.comparison.tolerance)) return std::nullopt;
   TensorPair rescaled = symptom.pair;
   rescaled.options.scale /= factor;
   if (!compare_aligned(symptom.in.executor, rescaled, symptom.alignment).passes())
+    return std::nullopt;
+  // Numbers that are about equal, as losses are, cannot tell a factor from a constant.
+  if (const Residuals left(symptom); is_scalar(symptom)
+                                         ? 4 * left.of_factor >= left.of_constant
+                                         : left.of_factor > left.of_constant + (1e-9 * left.total))
     return std::nullopt;
   const Evidence scaled{
       "scale",
@@ -95,7 +149,8 @@ std::optional<Explanation> test_scale_by_microbatch(const Symptom& symptom) {
       }
     }
   }
-  if (!symptom.matches_as(std::move(rescaled))) return std::nullopt;
+  if (!compare_aligned(symptom.in.executor, symptom.pair, std::move(rescaled)).passes())
+    return std::nullopt;
   const auto [least, most] = std::ranges::minmax(factors);
   return {{Cause::scale, Evidence{"scale-by-microbatch",
                                   {{"tensor", symptom.id}, {"least", least}, {"most", most}}}}};

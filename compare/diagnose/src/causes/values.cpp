@@ -54,4 +54,19 @@ std::optional<Explanation> test_low_precision(const Symptom& symptom) {
                     {{"tensor", symptom.id}, {"stored", theirs.dtype()}, {"digits", *dtype}}}}};
 }
 
+std::optional<Explanation> test_own_start(const Symptom& symptom) {
+  if (symptom.id.role != Role::weight || symptom.id.step > 0 || symptom.s.angle < 0.9)
+    return std::nullopt;
+  return {{Cause::initialization, Evidence{"unrelated-weight"}}};
+}
+
+std::optional<Explanation> test_update_rule(const Symptom& symptom) {
+  const Role role = symptom.id.role;
+  if (role != Role::update && role != Role::state && role != Role::master) return std::nullopt;
+  const Tensor* gradient = symptom.in.reference.find(symptom.id, Role::gradient);
+  if (gradient == nullptr || symptom.in.results.all[gradient->index].status != Status::matched)
+    return std::nullopt;
+  return {{Cause::update_rule, Evidence{"update-differs", {{"tensor", symptom.id}}}}};
+}
+
 }  // namespace ttrace

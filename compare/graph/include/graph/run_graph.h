@@ -17,7 +17,7 @@ struct Tensor {
   std::vector<Shard> shards;  ///< By stage and rank.
   std::vector<Shard> recomputed;
   int call = -1;
-  std::uint32_t index = 0;  ///< In `RunGraph::tensors`.
+  std::uint32_t index = UINT32_MAX;  ///< In `RunGraph::tensors`, if it is listed there.
 
   [[nodiscard]] DType dtype() const { return shards.front().record->dtype; }
   [[nodiscard]] const Shape& shard_shape() const { return shards.front().record->shape; }
@@ -68,12 +68,19 @@ class RunGraph {
   [[nodiscard]] DType coarsest_dtype(bool with_backward) const {
     return with_backward ? step_dtype_ : forward_dtype_;
   }
+  /// The coarsest dtype that the model as a whole computes in, and not just a few of its modules.
+  [[nodiscard]] DType prevailing_dtype(bool with_backward) const;
+  /// The coarsest dtype that at least half of the weight matrices' elements have.
+  [[nodiscard]] DType weight_dtype() const { return weight_dtype_; }
   [[nodiscard]] bool casts_to(DType dtype, bool with_backward) const {
     return info_.casts.contains(dtype) || (with_backward && info_.backward_casts.contains(dtype));
   }
   [[nodiscard]] bool uses_fp8() const {
     return casts_to(DType::e4m3, true) || casts_to(DType::e5m2, true);
   }
+
+  /// Whether it does in a good part of the model, and not just in a few of its modules.
+  [[nodiscard]] bool prevails_in_fp8() const { return prevails_in_fp8_; }
 
   /// In the order of entry.
   [[nodiscard]] const std::vector<CallNode>& calls() const { return calls_; }
@@ -92,9 +99,16 @@ class RunGraph {
 
   /// Weights, the forward pass, the backward pass, gradients, the optimizer: in execution order.
   [[nodiscard]] const std::vector<const Tensor*>& tensors() const { return order_; }
+  /// Those, and the ones that only checks read, in no order.
+  [[nodiscard]] const std::deque<Tensor>& all_tensors() const { return storage_; }
   [[nodiscard]] const Tensor* find(const TensorId& id) const;
   /// Another role of the same parameter.
   [[nodiscard]] const Tensor* find(TensorId id, Role role) const;
+  /// The optimizer's state of a parameter that has this meaning. `role` is `state` or
+  /// `start_state`.
+  [[nodiscard]] const Tensor* find_state(TensorId id, NameRole meaning,
+                                         Role role = Role::state) const;
+
   [[nodiscard]] bool is_expert(const TensorId& id) const { return info_.is_expert(id.module); }
 
  private:
@@ -105,6 +119,9 @@ class RunGraph {
   int stages_ = 1;
   DType forward_dtype_ = DType::f64;
   DType step_dtype_ = DType::f64;
+  DType weight_dtype_ = DType::f64;
+  DType product_dtype_ = DType::f64;  ///< The same, by the results of their modules too.
+  bool prevails_in_fp8_ = false;
   std::vector<CallNode> calls_;
   std::map<std::pair<std::string, int>, int> call_index_;
   std::deque<Tensor> storage_;

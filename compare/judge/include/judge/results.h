@@ -57,6 +57,9 @@ struct TensorResults {
   const TensorResult* first_other_mask = nullptr;  ///< The first dropout mask that differs.
   const TensorResult* first_tie = nullptr;         ///< The first top-k tie broken differently.
   double tied_share = 0;  ///< The shares of rows with such a tie, added over all top-k ops.
+  std::map<Allowance, AllowanceUse> allowances_used;
+  /// The widest gap that was accepted between replicas of a gradient, in this step or before.
+  double gradient_replica_gap = 0;
 
   /// What the pairs point to.
   std::vector<std::unique_ptr<const ExpertRows>> expert_rows;
@@ -68,9 +71,17 @@ struct TensorResults {
   /// The same for another role of a parameter.
   [[nodiscard]] const Statistics* statistics(TensorId id, Role role) const;
 
+  /// How much of a script's own change to a weight after this step may differ between the runs.
+  [[nodiscard]] double share_of_movement() const;
+
   /// The only change that is made to the results once they are judged.
   void exempt(std::vector<Exemption> exemptions);
 };
+
+/// Whether the block ended before this parameter's gradient had to be reduced over the ranks.
+[[nodiscard]] inline bool awaits_reduction(const RunGraph& run, const TensorId& id) {
+  return run.info().pending_sync != PendingSync::none && run.find(id, Role::update) == nullptr;
+}
 
 struct JudgeOptions {
   bool isolated = false;      ///< The candidate ran in isolation.

@@ -12,6 +12,14 @@ struct Correspondence {
   SampleMap samples;
   std::vector<const Tensor*> partners;  ///< By `Tensor::index` of the reference.
 
+  /// The partner of an item in a list that grows with the batch, such as one of a tensor for each
+  /// image. In the candidate it has another index, and another one for each microbatch.
+  struct ListItem {
+    Tensor tensor;
+    std::vector<std::vector<Shard>> groups;  ///< By the reference's microbatch.
+  };
+  std::map<const Tensor*, ListItem> list_items;  ///< By the reference's tensor.
+
   /// The candidate's tensor for one of the reference's, or null.
   [[nodiscard]] const Tensor* partner(const Tensor& tensor) const { return partners[tensor.index]; }
 };

@@ -45,6 +45,12 @@ struct SampleMap {
   std::vector<std::pair<Sample, Sample>> pairs;  ///< The reference's, then the candidate's.
   /// If both runs made the same batches: the candidate's microbatch for each of the reference's.
   std::optional<std::vector<std::size_t>> same_microbatches;
+  /// If one run cuts each of the other's microbatches into consecutive parts.
+  struct Nesting {
+    bool candidate_cuts = true;
+    std::vector<std::vector<std::size_t>> parts;  ///< For each uncut microbatch, in order.
+  };
+  std::optional<Nesting> nesting;
   std::vector<Sample> lost;   ///< Of the reference, with no partner.
   std::vector<Sample> extra;  ///< Of the candidate, with no partner.
   int repeated = 0;           ///< How many of the extra ones equal a sample that has a partner.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -31,24 +32,64 @@ enum class Cause : std::uint8_t {
   non_finite,
   unmasked_padding,
   shared_mask,
+  offset,
+  hyperparameter,
+  update_rule,
+  initialization,
+  repeated_shard,
+  undeclared_shard,
+  untied,
+  tied,
+  structure,
+  samples,
+  dropout,
+  routing,
   unexplained,
 };
 
 /// The members of `Statistics` that a tolerance bounds.
 enum class Statistic : std::uint8_t { error, gain, row };
 
+/// The ways in which the candidate can widen a tolerance.
+enum class Allowance : std::uint8_t { dtype, ranks, drift, inherited_error, kinks };
+
 /// The public names, in the order of the enumerators.
 inline constexpr std::array kStatisticNames = {"error", "gain", "row"};
 inline constexpr std::array kVerdictNames = {"match", "diverged", "incomparable"};
 inline constexpr std::array kPhaseNames = {"setup", "forward", "backward", "gradients",
                                            "optimizer"};
-inline constexpr std::array kCauseNames = {
-    "missing-reduction", "extra-reduction",   "scale",         "replicas-disagree",
-    "permuted",          "localized",         "stale",         "zeros",
-    "never-ran",         "recompute-differs", "low-precision", "non-finite",
-    "unmasked-padding",  "shared-mask",       "unexplained"};
+inline constexpr std::array kCauseNames = {"missing-reduction",
+                                           "extra-reduction",
+                                           "scale",
+                                           "replicas-disagree",
+                                           "permuted",
+                                           "localized",
+                                           "stale",
+                                           "zeros",
+                                           "never-ran",
+                                           "recompute-differs",
+                                           "low-precision",
+                                           "non-finite",
+                                           "unmasked-padding",
+                                           "shared-mask",
+                                           "offset",
+                                           "hyperparameter",
+                                           "update-rule",
+                                           "initialization",
+                                           "repeated-shard",
+                                           "undeclared-shard",
+                                           "untied",
+                                           "tied",
+                                           "structure",
+                                           "samples",
+                                           "dropout",
+                                           "routing",
+                                           "unexplained"};
+inline constexpr std::array kAllowanceNames = {"dtype", "ranks", "drift", "inherited-error",
+                                               "kinks"};
 
 inline std::string_view to_string(Statistic s) { return kStatisticNames.at(static_cast<int>(s)); }
+inline std::string_view to_string(Allowance a) { return kAllowanceNames.at(static_cast<int>(a)); }
 inline std::string_view to_string(Verdict v) { return kVerdictNames.at(static_cast<int>(v)); }
 inline std::string_view to_string(Phase phase) { return kPhaseNames.at(static_cast<int>(phase)); }
 inline std::string_view to_string(Cause cause) { return kCauseNames.at(static_cast<int>(cause)); }
@@ -119,6 +160,22 @@ struct ComparedTensor {
   Statistics statistics;
   Tolerance tolerance;
   std::string layout;  ///< The candidate's, each part with its source.
+  /// For an update that follows its optimizer's formula: the relative error that would have shown.
+  std::optional<double> formula_bound;
+};
+
+/// How much an allowance widened the tolerances of the tensors that matched.
+struct AllowanceUse {
+  std::int64_t tensors = 0;
+  double factor = 1;  ///< The largest.
+};
+
+/// The median bounds on a phase's tensors, in the step where they are widest.
+struct PhaseSensitivity {
+  Phase phase = Phase::forward;
+  int step = 0;
+  double error = 0;
+  double scale = 0;
 };
 
 /// How small a fault a match rules out.
@@ -128,6 +185,8 @@ struct Sensitivity {
   double typical_error = 0;  ///< The median among the same.
   double typical_scale = 0;
   std::vector<TensorId> noisy;  ///< Round-off could hide a doubling of these.
+  double update_error = 0;      ///< The median that was measured, in the step where it is largest.
+  std::vector<PhaseSensitivity> phases;  ///< Those that the traces have, in order.
 };
 
 /// What another recording could do about a report.
@@ -136,6 +195,7 @@ enum class Remedy : std::uint8_t {
   load_weights,
   turn_off_dropout,
   replay_routing,
+  isolate,        ///< The bounds are wide. A match may have this remedy too.
   isolate_again,  ///< An isolated run let an error through, whose layout is known by now.
 };
 
@@ -150,6 +210,9 @@ struct Report {
   std::vector<ComparedTensor> compared;
   std::vector<Skip> skipped;
   Sensitivity sensitivity;
+  std::map<Allowance, AllowanceUse> allowances;
+  /// The coarsest dtype that the thresholds allow for. It decides which bounds count as wide.
+  DType dtype = DType::f64;
   int calibration_runs = 0;  ///< 0 if the thresholds are a priori.
   bool isolated = false;
   int audited_masks = 0;

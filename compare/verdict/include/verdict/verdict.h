@@ -10,7 +10,8 @@ struct Coverage {
 };
 
 /// Lists each tensor of the step as compared or as skipped.
-[[nodiscard]] Coverage coverage_of(const CheckInput& in);
+[[nodiscard]] Coverage coverage_of(const CheckInput& in,
+                                   const std::map<TensorId, double>& formula_bounds);
 
 /// What the step could not show. This matters only if it is otherwise a match.
 [[nodiscard]] std::vector<Evidence> notes_on_coverage(const CheckInput& in);

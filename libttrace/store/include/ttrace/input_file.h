@@ -45,6 +45,6 @@ class InputFile {
 
 /// The errors for a trace's file that is damaged, and for one in a newer format.
 [[nodiscard]] Error damaged_file(const std::filesystem::path& path, std::string evidence);
-[[nodiscard]] Error newer_file(const std::filesystem::path& path, std::uint64_t format);
+[[nodiscard]] Error newer_file(const std::filesystem::path& path, std::uint64_t format, int newest);
 
 }  // namespace ttrace

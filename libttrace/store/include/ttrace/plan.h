@@ -65,6 +65,7 @@ class Substitutes {
   [[nodiscard]] static std::optional<Substitutes> open(const std::filesystem::path& folder,
                                                        int step, int rank);
 
+  /// A tensor of a parameter is under an empty `Call`.
   [[nodiscard]] const RecordView* find(const Call& call, const TensorId& id) const;
   [[nodiscard]] Values values(const RecordView& record) const { return file_.values(record); }
 

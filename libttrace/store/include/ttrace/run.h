@@ -32,7 +32,8 @@ struct Jitter {
 enum class Substitution : std::uint8_t {
   none,
   routing,      ///< The results of top-k ops, such as a router's.
-  activations,  ///< Those, and every module's inputs and outputs and their gradients.
+  activations,  ///< Those, every module's inputs and outputs and their gradients, and
+                ///< after step 0 the weights, buffers and optimizer state that a step starts from.
 };
 
 /// What the launcher asks of a job. It lies in the trace's folder as `run.json`.

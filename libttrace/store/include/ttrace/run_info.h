@@ -28,12 +28,20 @@ enum class NameRole : std::uint8_t {
   scale,
   first_moment,
   second_moment,
+  momentum,
   labels,
   attention_mask,
   positions,
 };
 
 [[nodiscard]] std::string_view to_string(NameRole role);
+
+/// Why a block's gradients may still be each rank's own.
+enum class PendingSync : std::uint8_t {
+  none,
+  unstepped,  ///< The block's optimizer did not step in it.
+  declared,   ///< The framework was told not to reduce them, as under `no_sync`.
+};
 
 /// The `facts` tables of a step's files, typed. Where ranks differ, the first one counts.
 class RunInfo {
@@ -54,16 +62,34 @@ class RunInfo {
   std::map<std::pair<std::string, std::string>, bool> patterns;
   int outside_parameters = 0;  ///< Tensors that are trained, and are no parameters of the model.
 
+  /// For a parameter that is not flagged as sharded: the axis along which its framework takes it
+  /// for a replica.
+  std::map<std::string, std::string> replica_axes;
+  /// Whether the step has the optimizers' settings and the final values. Format 1 has neither.
+  bool has_settings = false;
+  bool has_start_state = false;  ///< Whatever state the optimizers had before this step is stored.
+  bool takes_norms = false;      ///< The script's own code may have clipped the gradients.
+  bool draws_outside_model = false;  ///< As an optimizer with stochastic rounding does.
+  PendingSync pending_sync = PendingSync::none;
+  /// Modules that computed with a cast of a weight's earlier values.
+  std::set<std::string> stale_casts;
+
   std::optional<double> loss_scale;      ///< What the parameters' gradients still carry.
   std::optional<double> backward_scale;  ///< What the loss was multiplied by.
   bool defers_loss_reduction = false;    ///< It divides by the token count after the backward pass.
   bool reduces_in_16_bits = false;
-  std::set<DType> matmul_dtypes;  ///< Under autocast or TF32.
+  std::set<DType> matmul_dtypes;      ///< Under autocast or TF32.
+  bool has_partial_autocast = false;  ///< Most modules with weights ran outside it.
   std::optional<DType> backward_dtype;
   std::set<DType> casts;  ///< What some module casts a tensor down to.
   std::set<DType> backward_casts;
+  std::optional<double> fp8_calls;  ///< How many of one rank's calls cast to FP8.
 
   std::set<std::string> kinks;  ///< Modules with an op whose gradient jumps, such as a ReLU.
+  /// Those among them whose jumps stay in one element. A maximum moves its gradient to another.
+  std::set<std::string> elementwise_kinks;
+  /// By module: how many terms of its parameters' gradients a kernel adds up in 16 bits.
+  std::map<std::string, double> coarse_sums;
   bool has_dropout = false;
   bool has_topk = false;
   std::map<std::string, double> fused_dropout_rates;  ///< By module.
@@ -76,6 +102,23 @@ class RunInfo {
   bool has_roles_ = false;
   std::map<NameOf, std::map<std::string, NameRole>> roles_;
 };
+
+/// What an optimizer used for one parameter in one step. docs/format.md lists the keys.
+struct OptimizerSettings {
+  /// Takes the text that `settings_text` gives.
+  explicit OptimizerSettings(const std::string& text);
+
+  [[nodiscard]] std::optional<double> find(const std::string& key) const {
+    const auto found = numbers.find(key);
+    return found == numbers.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  std::map<std::string, double> numbers;
+  std::map<std::string, DType> dtypes;  ///< Of the state that is not stored, such as a step count.
+};
+
+/// The settings under which a rank updated a parameter. Empty if they are not on record.
+[[nodiscard]] std::string settings_text(const Header& header, const TensorId& update);
 
 /// The pipeline stage that the framework declares for one of a rank's chunks.
 [[nodiscard]] std::optional<long> declared_stage(const Header& header, int chunk);

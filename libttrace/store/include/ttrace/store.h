@@ -11,8 +11,10 @@
 
 namespace ttrace {
 
-/// The version of the files that this build writes, and the newest that it reads.
-inline constexpr int kTraceFormat = 1;
+/// The version of the step files that this build writes, and the newest that it reads.
+inline constexpr int kTraceFormat = 2;
+/// `run.json` and the calibrations have a version of their own.
+inline constexpr int kJsonFormat = 1;
 
 /// Records with equal keys have equal values, whatever their shapes, and these are stored once.
 using ValuesKey = std::tuple<std::uint64_t, DType, std::int64_t>;

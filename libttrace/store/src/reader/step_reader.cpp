@@ -214,7 +214,7 @@ StepTables read_step(const InputFile& file, RecordPool& pool) {
     hdf5::Source source(file);
     const hdf5::Object root = hdf5::read_root(source);
     format = root.attribute("ttrace_format");
-    if (format == kTraceFormat) return read_tables(source, root, pool);
+    if (format >= 1 && format <= kTraceFormat) return read_tables(source, root, pool);
   } catch (const Error& error) {
     const Problem& problem = error.problem();
     throw damaged_file(
@@ -228,7 +228,7 @@ StepTables read_step(const InputFile& file, RecordPool& pool) {
   } catch (const Failure& failure) {
     throw damaged_file(file.path(), failure.what());
   }
-  throw newer_file(file.path(), format);
+  throw newer_file(file.path(), format, kTraceFormat);
 }
 
 }  // namespace ttrace

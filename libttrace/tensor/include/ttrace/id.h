@@ -21,6 +21,9 @@ enum class Role : std::uint8_t {
   state,   ///< The optimizer's state after its step. The path is "<parameter>.<key>".
   update,  ///< What the step added to the optimizer's copy of the parameter.
   master,  ///< That copy after the step.
+  // Checks read these two. They are not among the tensors that a report lists.
+  start_state,  ///< The optimizer's state before its step, if no earlier step has it.
+  final_value,  ///< A parameter or buffer as the block left it.
 };
 
 [[nodiscard]] std::string_view to_string(Role role);
@@ -45,6 +48,8 @@ struct TensorId {
 /// Pseudo-modules: ops that are recorded like calls, as children of the module that ran them.
 inline constexpr std::string_view kTopkModule = "<topk>";
 inline constexpr std::string_view kDropoutModule = "<dropout>";
+/// The input of a dropout that ttrace has turned off.
+inline constexpr std::string_view kDropoutOffModule = "<dropout off>";
 inline constexpr std::string_view kRandomModule =
     "<random>";  ///< Other RNG use; no values are stored.
 inline constexpr std::string_view kOpModule = "<op>";
@@ -55,7 +60,7 @@ inline constexpr std::string_view kBackwardOpModule = "<backward op>";
 }
 [[nodiscard]] inline bool is_pseudo_module(std::string_view call) {
   return call.ends_with(kTopkModule) || call.ends_with(kDropoutModule) ||
-         call.ends_with(kRandomModule);
+         call.ends_with(kDropoutOffModule) || call.ends_with(kRandomModule);
 }
 
 /// Joins the parts of a dotted name, either of which may be empty.

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "pair/alignment.h"
+
+namespace ttrace {
+
+/// The mean and the variance of some numbers.
+struct MeanAndVariance {
+  double count = 0;
+  double mean = 0;
+  double variance = 0;
+
+  void add(double value);
+};
+
+struct PairMoments {
+  MeanAndVariance reference;
+  MeanAndVariance candidate;
+  MeanAndVariance difference;
+};
+
+/// Over the finite elements that an alignment pairs, in the candidate's first replica times
+/// `scale`. It reads up to four million elements of each pair of tiles, in every process, on one
+/// thread.
+[[nodiscard]] PairMoments moments_of(const Alignment& alignment, double scale);
+
+}  // namespace ttrace
