@@ -46,7 +46,8 @@ class SettingsInForce:
         self._shard = shard
         self._values: dict[str, Any] = _numbers(shard.settings(), _HYPERPARAMETERS)
         if by_hand:
-            self._values |= {"master_by_hand": 1, "master.dtype": _dtype_name(shard.master)}
+            self._values["master_by_hand"] = 1
+            self._values["master.dtype"] = _dtype_name(shard.master)
         if "max_grad_norm" in self._values:
             self._values["clips_in_step"] = 1
         elif max_grad_norm is not None:
