@@ -22,7 +22,7 @@ from score import Outcome, print_scores
 from setups import Setup
 
 # Nothing in ttrace may be chosen while looking at the seeds from this one on. Use --first-seed 0.
-HELD_OUT = 100_000
+HELD_OUT = 200_000
 
 
 class Results:

@@ -210,3 +210,19 @@ def test_masters_that_a_script_keeps_by_hand_have_their_settings_and_dtypes_chec
     assert job(BY_HAND).compare().status == 0
     job(BY_HAND).compare("coarse").blames("0", "optimizer", "low-precision")
     job(BY_HAND).compare("decay").blames("0", "optimizer", "hyperparameter")
+
+
+def test_one_last_digit_that_only_one_run_moves_matches_and_a_whole_update_does_not(job):
+    rounded_away = job("""
+        model = nn.Sequential(mlp(), nn.LayerNorm(64)).bfloat16()
+
+        class Sign(torch.optim.Optimizer):
+            def step(self):
+                moved = 64 if has("all") else int(CANDIDATE)
+                model[1].weight.data[:moved] -= 2**-5 if has("all") else 2**-8
+                model[0][0].weight.data -= 0.01
+
+        train(model, Sign(model.parameters(), {}), steps=1, dtype=torch.bfloat16)
+    """)
+    assert rounded_away.compare().status == 0
+    rounded_away.compare("all").blames("1", "optimizer")

@@ -94,9 +94,12 @@ TensorPair ParameterJudge::where_moments_agree(TensorPair pair, const TensorId& 
   // An update is a difference of two stored weights, and has their rounding.
   const DType stored = state_.tolerances.allowances.master_dtype(id);
   const Statistics* weight = results.statistics(id, Role::weight);
-  const double rounding = weight == nullptr || whole.reference_norm == 0
-                              ? 0
-                              : epsilon(stored) * weight->reference_norm / whole.reference_norm;
+  // Where nearly all of an update is rounded away, one run may move a weight by its last digit and
+  // the other not at all.
+  if (weight != nullptr) pair.options.floor = 2 * epsilon(stored) * weight->reference_rms();
+  const double size = std::max(whole.reference_norm, pair.options.floor);
+  const double rounding =
+      weight == nullptr || size == 0 ? 0 : epsilon(stored) * weight->reference_norm / size;
   const double inherited =
       Allowances::update_error(results.statistics(first), state_.tolerances.expected_error());
   const auto rounds_to_nearest = [&](const RunGraph& run) {

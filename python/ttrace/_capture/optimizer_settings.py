@@ -44,7 +44,7 @@ class SettingsInForce:
         """`max_grad_norm` is what the script has clipped the gradient to, if it has. A master that
         the script keeps `by_hand` is not stored, and nor is its state."""
         self._shard = shard
-        self._values: dict[str, Any] = _numbers(shard.settings(), _HYPERPARAMETERS)
+        self._values: dict[str, Any] = {**_numbers(shard.settings(), _HYPERPARAMETERS)}
         if by_hand:
             self._values["master_by_hand"] = 1
             self._values["master.dtype"] = _dtype_name(shard.master)

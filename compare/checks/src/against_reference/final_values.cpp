@@ -80,11 +80,12 @@ void compare_final_values(const CheckInput& in, const TensorResult& start,
   if (!our_change && !their_change) return;
   const bool trained = ours.master != nullptr || theirs.master != nullptr;
   // An isolated step begins with the reference's values, and so tells nothing of the step before.
-  if (in.previous == nullptr ? trained : in.isolated) return;
+  const bool continues = in.previous != nullptr && !in.isolated;
+  if (trained && !continues) return;
   if (trained && !updates_applied) updates_applied = ends_with_updates_applied(in);
   if (trained && updates_applied == false) return;
-  if (in.previous != nullptr && (!ours.began_as_left(in.executor, in.previous->reference) ||
-                                 !theirs.began_as_left(in.executor, in.previous->candidate)))
+  if (continues && (!ours.began_as_left(in.executor, in.previous->reference) ||
+                    !theirs.began_as_left(in.executor, in.previous->candidate)))
     return;
 
   if (trained && their_change && !our_change &&
@@ -105,6 +106,8 @@ void compare_final_values(const CheckInput& in, const TensorResult& start,
   last.comparison = is_buffer ? in.aligner.search(last.pair, Search::thorough)
                               : in.aligner.compare(last.pair, start.layout());
   if (!last.comparison || last.comparison->passes()) return;
+  // Ranks that differ may yet agree as the next step begins.
+  if (in.isolated && last.comparison->replicas.size() > 1) return;
   checked.differing.push_back(
       checked.own_results.emplace_back(std::make_unique<TensorResult>(std::move(last))).get());
 }
