@@ -91,6 +91,7 @@ std::optional<Fingerprint> Fingerprint::take(const Gate& gate, const fs::path& f
   Fingerprint result;
   result.add("the command", gate.reference.command);
   result.add("the choice of steps", fmt::format("{}:{}", gate.steps.begin, gate.steps.end));
+  result.add("the choice of exact mode", gate.exact ? "on" : "off");
   result.add("ttrace's version", TTRACE_VERSION);
   const std::string& command = gate.reference.command;
   const std::regex variable(R"(\$\{?(\w{1,255}))");

@@ -87,7 +87,7 @@ ReferenceRuns::ReferenceRuns(const Gate& gate, const fs::path& folder, Recorder&
       plain_{.command = {"sh", "-c", gate.reference.command},
              .folder = folder / "reference",
              .log = folder / "reference.log",
-             .run = {.steps = gate.steps, .stops = true},
+             .run = {.steps = gate.steps, .stops = true, .exact = gate.exact},
              .timeout = gate.reference.timeout} {
   if (!gate.reference.depends_on.empty())
     fingerprint_ = Fingerprint::take(gate, folder, recorder.launcher());

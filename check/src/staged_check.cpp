@@ -78,8 +78,8 @@ void StagedCheck::run_stages() {
   // Uncalibrated at first, so that no jobs are spent on runs that cannot be compared.
   ReferenceRuns::deactivate_calibration(*reference_);
   compare_runs();
-  const bool unrelated = report_.remedy == Remedy::load_weights && report_.findings.empty();
-  if (unrelated && !load_weights()) return;
+  const bool other_weights = report_.remedy == Remedy::load_weights && report_.findings.empty();
+  if (other_weights && !load_weights()) return;
   if (is_certain(report_)) return;
   const fs::path plain_reference = reference_->folder;
   const Report plain = report_;
@@ -87,7 +87,7 @@ void StagedCheck::run_stages() {
   if (report_.verdict == Verdict::incomparable && report_.remedy != Remedy::replay_routing &&
       report_.remedy != Remedy::isolate)
     return;
-  if (request_.calibrate) calibrate();
+  if (request_.calibrate && !candidate_.run.exact) calibrate();
   if (report_.remedy == Remedy::replay_routing) replay_routing();
   if (with_dropout && (report_.verdict == Verdict::match || report_.remedy == Remedy::isolate)) {
     audit_dropout(report_, plain_reference, *with_dropout, request_.options);
@@ -161,7 +161,7 @@ bool StagedCheck::load_weights() {
   waived_ = report_.waived;
   std::ranges::copy_if(report_.notes, std::back_inserter(notes_),
                        [](const Evidence& note) { return note.kind == "weights-start-equal"; });
-  start_follow_up("loaded", "the starting weights are unrelated");
+  start_follow_up("loaded", "the starting weights differ");
   candidate_.weights_from = reference_->folder;
   try {
     recorder_.record(candidate_);

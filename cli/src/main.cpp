@@ -32,6 +32,12 @@ void add_rules_option(CLI::App* command, Arguments& a) {
   add_setting(command, a, "rules", "FILE", "A YAML file of renames, layouts and waivers");
 }
 
+void add_exact_option(CLI::App* command, Arguments& a) {
+  command->add_flag_callback(
+      "--exact", [&a] { a.settings["exact"] = "true"; },
+      "Compute on float64 twins, which shows faults far below round-off");
+}
+
 void add_verdict_options(CLI::App* command, Arguments& a) {
   add_rules_option(command, a);
   add_setting(command, a, "false-alarm-rate", "RATE",
@@ -53,6 +59,7 @@ CLI::App* add_check(CLI::App& app, Arguments& a) {
   add_value(check, "--candidate", "CMD", a.candidate, "Without a file: the job to check");
   add_setting(check, a, "dir", "DIR", "Where to keep traces and logs (default: ttrace-runs)");
   add_setting(check, a, "steps", "A:B", "Steps A to B - 1 (default: 0:2)");
+  add_exact_option(check, a);
   add_setting(check, a, "timeout", "TIME", "The limit for each job, as 90s or 10m (default: 1h)");
   add_setting(check, a, "total-timeout", "TIME", "The limit for all jobs together");
   add_setting(check, a, "max-jobs", "N", "Launch at most this many jobs");
@@ -90,9 +97,10 @@ CLI::App* add_record(CLI::App& app, Arguments& a) {
       ->required();
   add_setting(record, a, "steps", "A:B", "Steps A to B - 1 (default: 0:2)");
   add_setting(record, a, "timeout", "TIME", "The limit for each run of the job, as 90s or 10m");
+  add_exact_option(record, a);
   auto* calibrate =
       record->add_flag("--calibrate", a.record.calibrate,
-                       "Run it four more times with jitter, to measure its round-off");
+                       "Run it four more times with jitter, to measure its round-off")->excludes("--exact");
   record
       ->add_flag("--calibrate-isolation", a.record.calibrate_isolation,
                  "And twice more, for candidates recorded with --isolate")

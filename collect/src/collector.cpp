@@ -143,21 +143,30 @@ at::ScalarType scalar_type_of(DType dtype) {
   return found == kTypes.end() ? at::kFloat : found->first;
 }
 
+at::Tensor Collector::stored_values(Record& record, const at::Tensor& tensor) const {
+  if (!twin_of_) return strided(tensor);
+  ExactValues exact = twin_of_(record.id.role, strided(tensor));
+  record.twin = exact.dtypes;
+  return std::move(exact.values);
+}
+
 void Collector::add(Record record, const LocalTensor& local, const at::Tensor& substitute) {
   const auto sink = open_sink();
   if (!sink) return;
   at::Tensor values;
   add_to(*sink, std::move(record), local, [&](Record& filled) {
-    values = strided(local.tensor);
+    values = stored_values(filled, local.tensor);
     if (local.scale.defined() && local.scale.numel() == 1) {
       filled.scale = local.scale.item<double>();
     } else if (local.scale.defined()) {
-      values = copy_to_host(values).to(at::kFloat).div(copy_to_host(local.scale));
+      const auto wide = twin_of_ ? at::kDouble : at::kFloat;
+      values = values.to(at::kCPU, wide).div(local.scale.to(at::kCPU, wide));
     }
     set_dtype_and_shape(filled, values.sizes(), values.scalar_type());
-    if (substitute.defined())
-      filled.replaced =
-          relative_error(copy_to_host(substitute), copy_to_host(values), filled.dtype);
+    if (substitute.defined()) {
+      filled.replaced = relative_error(copy_to_host(substitute.to(values.scalar_type())),
+                                       copy_to_host(values), filled.dtype);
+    }
     return bytes_of(values);
   });
 }
@@ -167,7 +176,8 @@ Collector::Snapshot Collector::snapshot(const at::Tensor& tensor) {
   try {
     if (!why_not_stored(tensor).empty()) return {};
     const UnobservedGuard unobserved;
-    at::Tensor copy = copy_to_host(tensor);
+    Record unused{.id = {.role = Role::master}};
+    at::Tensor copy = copy_to_host(stored_values(unused, tensor));
     const std::scoped_lock lock(mutex_);
     snapshots_.push_back(std::move(copy));
     return {snapshots_.size() - 1};
@@ -203,7 +213,7 @@ void Collector::add_update(Record record, Snapshot before, const LocalTensor& af
     }
     const auto wide = c10::promoteTypes(old.scalar_type(), at::kFloat);
     set_dtype_and_shape(filled, old.sizes(), wide);
-    return bytes_of_update(old, strided(after.tensor), wide);
+    return bytes_of_update(old, stored_values(filled, after.tensor), wide);
   });
 }
 

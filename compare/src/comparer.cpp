@@ -95,6 +95,7 @@ void Comparer::add(std::vector<TraceFile> candidate, Executor& executor) {
 
   if (!report_.problem && report_.findings.empty()) append(report_.notes, notes_on_coverage(in));
   append(report_.notes, notes_on_settings(in));
+  if (results.tolerances.allowances.on_twins()) note_exactness(in);
   if (model_.plain && results.tolerances.calibrated())
     report_.calibration_runs = model_.plain->runs();
   previous_.reset();  // Before the report grows.
@@ -108,6 +109,17 @@ void Comparer::add(std::vector<TraceFile> candidate, Executor& executor) {
   append(report_.compared, std::move(coverage.compared));
   append(report_.skipped, std::move(coverage.skipped));
   previous_ = std::move(judged);
+}
+
+void Comparer::note_exactness(const CheckInput& in) {
+  report_.exact = true;
+  // A step's files list the leaks of the steps before it too.
+  report_.reference_leaks = in.reference.info().leaks;
+  report_.candidate_leaks = in.candidate.info().leaks;
+  append(report_.notes, notes_on_exactness(in));
+  const TensorResult* rounded = in.results.first_rounded_start;
+  if (rounded != nullptr && rounded->id().role == Role::weight && !report_.problem)
+    report_.remedy = Remedy::load_weights;
 }
 
 /// The false-alarm rate is for all tensors of all steps together.

@@ -40,6 +40,7 @@ class Comparer {
 
  private:
   [[nodiscard]] Report finished(Report report) const;
+  void note_exactness(const CheckInput& in);
   void set_margins(const RunGraph& reference);
   void apply_checks(const CheckInput& in, TensorResults& results);
   bool take_turns(const CheckInput& in, TensorResults& results, Turn first, Turn last);

@@ -16,19 +16,21 @@ namespace {
 
 constexpr std::int64_t kMaxQueuedBytes = std::int64_t{256} << 20;
 
-std::unique_ptr<Collector> open_collector(const Tracer::Options& options) {
+std::unique_ptr<Collector> open_collector(const Tracer::Options& options, TwinTaps& twins) {
   if (!options.run.steps.contains(options.step)) return nullptr;
   if (!options.folder)
     return std::make_unique<Collector>(std::make_unique<MemorySink>(options.max_held_bytes));
-  return std::make_unique<Collector>(std::make_unique<BackgroundWriter>(
-      step_path(*options.folder, options.step, options.rank), kMaxQueuedBytes));
+  return std::make_unique<Collector>(
+      std::make_unique<BackgroundWriter>(step_path(*options.folder, options.step, options.rank),
+                                         kMaxQueuedBytes),
+      options.run.exact ? std::bind_front(&TwinTaps::values_of, &twins) : TwinOf());
 }
 
 }  // namespace
 
 Tracer::Tracer(Options options)
     : options_(std::move(options)),
-      collector_(open_collector(options_)),
+      collector_(open_collector(options_, twins_)),
       alterations_(options_.run.jitter,
                    options_.run.substitution == Substitution::none || !options_.folder
                        ? std::nullopt
@@ -97,6 +99,7 @@ Tracer::Frame Tracer::enter(const ModuleInfo& info, const NamedTensors& inputs) 
               .entry = log_.enter({.module = info.name, .type = info.type, .chunk = info.chunk}),
               .uses_floats = info.has_weights};
   const Call& call = frame.entry.call;
+  if (call.parent < 0 && !call.recomputed) twins_.begin_microbatch();
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const auto& [path, tensor] = inputs[i];
     frame.uses_floats = frame.uses_floats || tensor.is_floating_point();
@@ -222,6 +225,7 @@ std::optional<HeldStep> Tracer::commit(Header header) {
   }
   header.facts.merge(marks_.facts());
   header.facts.merge(casts_.facts());
+  if (options_.run.exact) header.facts.merge(TwinTaps::facts());
   return collector_->commit(std::move(header), std::move(calls));
 }
 

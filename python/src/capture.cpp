@@ -14,6 +14,7 @@
 #include "ttrace/missing_steps.h"
 #include "ttrace/trace.h"
 #include "ttrace/tracer.h"
+#include "ttrace/twins.h"
 
 namespace py = pybind11;
 
@@ -49,6 +50,7 @@ void bind_run(py::module_& m) {
           "isolated", [](const Run& run) { return run.substitution == Substitution::activations; })
       .def_readonly("without_dropout", &Run::without_dropout)
       .def_readonly("stops", &Run::stops)
+      .def_readonly("exact", &Run::exact)
       .def_property_readonly("altered", &Run::altered);
   m.def("parse_steps", &parse_steps);
   m.def("read_run", &read_run);
@@ -153,6 +155,17 @@ void bind_tracer(py::module_& m) {
            });
 }
 
+void bind_twins(py::module_ m) {
+  py::enum_<Leak::Kind>(m, "Export")
+      .value("numpy", Leak::Kind::numpy)
+      .value("pickle", Leak::Kind::pickle);
+  m.def("start", &twins::start);
+  m.def("set_inside_step", &twins::set_inside_step);
+  m.def("from_numbers", &twins::from_numbers);
+  m.def("note_export", &twins::note_export, NoGil());
+  m.def("note_address_taken", &twins::note_address_taken, NoGil());
+}
+
 }  // namespace
 }  // namespace ttrace
 
@@ -161,4 +174,5 @@ PYBIND11_MODULE(_capture, m) {
   ttrace::bind_run(m);
   m.def("communicator_of", &ttrace::communicator_of);
   ttrace::bind_tracer(m);
+  ttrace::bind_twins(m.def_submodule("twins"));
 }

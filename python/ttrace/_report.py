@@ -130,6 +130,17 @@ class Strength:
 
 
 @dataclasses.dataclass(frozen=True)
+class Leak:
+    """A place where a run in exact mode computes with rounded values. `precision` is what is left."""
+
+    run: Literal["reference", "candidate"]
+    kind: str
+    op: str
+    line: str
+    precision: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Report:
     """True only for a match. `str(report)` is what `ttrace compare` prints."""
 
@@ -144,6 +155,8 @@ class Report:
     coverage: Coverage = dataclasses.field(repr=False)
     tensors: tuple[Comparison, ...] = dataclasses.field(repr=False)
     allowances: tuple[Allowance, ...] = dataclasses.field(repr=False)
+    exact: bool
+    leaks: tuple[Leak, ...]
     _json: str = dataclasses.field(repr=False, compare=False)
     _text: str = dataclasses.field(repr=False, compare=False)
 

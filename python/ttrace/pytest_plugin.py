@@ -34,6 +34,7 @@ class Check:
         false_alarm_rate: float | None = None,
         calibrate: bool = True,
         timeout: float = 600,
+        exact: bool = False,
     ) -> Report:
         """Does what `ttrace check` does, with `function` on 1 rank as the reference and on `ranks`
         as the candidate. Each run has new processes, whose default process group is ready.
@@ -49,6 +50,7 @@ class Check:
             false_alarm_rate: As for `compare`.
             calibrate: Whether to calibrate the reference, which takes four more runs of it.
             timeout: How many seconds one run may take.
+            exact: Whether both runs compute on float64 twins, as with `--exact`.
 
         Raises:
             MatchError: The two diverged, or could not be compared.
@@ -75,6 +77,7 @@ class Check:
             "rules": None if rules is None else os.fspath(rules),
             "false-alarm-rate": false_alarm_rate,
             "calibrate": bool(calibrate),
+            "exact": bool(exact),
         }
         settings = {key: os.fsencode(str(v)) for key, v in options.items() if v is not None}
         _build.library()  # Builds the capture code if need be, so that no rank has to.

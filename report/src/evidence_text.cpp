@@ -2,6 +2,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <ranges>
 #include <stdexcept>
 
@@ -58,7 +59,13 @@ class Wording {
   void add(const std::string& name, const std::string& text) { put(name, text, !text.empty()); }
   void add(const std::string& name, bool flag) { put(name, std::string(), flag); }
   void add(const std::string& name, std::int64_t n) { put(name, std::to_string(n), n != 0); }
-  void add(const std::string& name, double number) { put(name, number, number != 0); }
+  void add(const std::string& name, double number) {
+    if (name != "factor") return put(name, number, number != 0);
+    // Four digits would show a factor that is very near 1 as 1.000.
+    const double off = std::abs(number - 1);
+    add(name, off > 0 && off < 5e-4 ? fmt::format("(1 {} {:.3g})", number > 1 ? '+' : '-', off)
+                                    : fmt::format("{:#.4g}", number));
+  }
   void add(const std::string& name, const Shape& shape) { add(name, to_string(shape)); }
   void add(const std::string& name, const std::vector<int>& ranks) {
     add(name, describe_ranks(ranks));
@@ -107,6 +114,29 @@ class Wording {
   std::vector<std::string> set_;
 };
 
+Evidence how_it_leaks(const Leak& leak) {
+  switch (leak.kind) {
+    case Leak::Kind::kernel: return Evidence{"kernel-leak", {{"op", leak.op}}};
+    case Leak::Kind::op: return Evidence{"op-leak", {{"op", leak.op}}};
+    case Leak::Kind::bytes: return Evidence{"bytes-leak", {{"op", leak.op}}};
+    case Leak::Kind::numbers: return Evidence{"numbers-leak"};
+    default: return Evidence{"export-leak", {{"numpy", leak.kind == Leak::Kind::numpy}}};
+  }
+}
+
+std::vector<Evidence> notes_on_leaks(const Report& report) {
+  std::vector<Evidence> notes;
+  std::set<Leak> all = report.reference_leaks;
+  all.insert(report.candidate_leaks.begin(), report.candidate_leaks.end());
+  for (const Leak& leak : all) {
+    const bool ours = report.reference_leaks.contains(leak);
+    const Evidence runs{"which-runs", {{"both", ours && report.candidate_leaks.contains(leak)},
+                         {"name", std::string(ours ? "reference" : "candidate")}}};
+    notes.push_back(Evidence{"leak", {{"runs", runs}, {"what", how_it_leaks(leak)}, {"line", leak.line}, {"dtype", leak.precision}}});
+  }
+  return notes;
+}
+
 }  // namespace
 
 std::string to_text(const Evidence& evidence) {
@@ -135,7 +165,9 @@ std::string explanation_of(const Finding& finding) {
 
 std::vector<std::string> notes_of(const Report& report) {
   std::vector<std::string> notes;
-  for (const Evidence& note : report.notes) {
+  std::vector<Evidence> all = notes_on_leaks(report);
+  all.insert(all.end(), report.notes.begin(), report.notes.end());
+  for (const Evidence& note : all) {
     if (auto text = to_text(note); std::ranges::count(notes, text) == 0) notes.push_back(text);
   }
   return notes;

@@ -89,6 +89,17 @@ Json describe(const std::optional<Problem>& problem) {
   return {{"summary", problem->summary}, {"evidence", problem->evidence}, {"help", problem->help}};
 }
 
+Json leaks_of(const Report& report) {
+  Json array = Json::array();
+  for (const bool ours : {true, false}) {
+    for (const Leak& leak : ours ? report.reference_leaks : report.candidate_leaks) {
+      array.push_back({{"run", ours ? "reference" : "candidate"}, {"kind", to_string(leak.kind)},
+                       {"op", leak.op}, {"line", leak.line}, {"precision", to_string(leak.precision)}});
+    }
+  }
+  return array;
+}
+
 Json coverage(std::size_t compared, Json skipped) {
   return {{"reference", compared + skipped.size()},
           {"compared", compared},
@@ -104,6 +115,8 @@ Json describe(const Report& report) {
           {"notes", notes_of(report)},
           {"calibration_runs", report.calibration_runs},
           {"isolated", report.isolated},
+          {"exact", report.exact},
+          {"leaks", leaks_of(report)},
           {"strength",
            {{"error", number(report.sensitivity.error)},
             {"scale", number(report.sensitivity.scale)},

@@ -12,6 +12,7 @@ namespace ttrace {
 namespace {
 
 std::string percent(double share) {
+  if (share > 0 && share < 1e-7) return fmt::format("{:.2g}", share);
   return share < 0.1 ? fmt::format("{:.2g}%", 100 * share) : fmt::format("{:.0f}%", 100 * share);
 }
 
@@ -29,6 +30,19 @@ std::vector<std::string> sensitivity_lines(const Sensitivity& sensitivity) {
       "Every activation and gradient would have shown a scale error of {} or an error of {}{}.",
       percent(sensitivity.scale), percent(sensitivity.error), noisy == 0 ? "" : but));
   return lines;
+}
+
+std::string source_of_thresholds(const Report& report) {
+  if (report.exact) {
+    double largest = 0;
+    for (const ComparedTensor& tensor : report.compared)
+      largest = std::max(largest, tensor.statistics.error);
+    return fmt::format("Both runs computed on float64 twins. The largest error is {:.2g}.", largest);
+  }
+  if (report.calibration_runs == 0)
+    return "Thresholds are a priori; `ttrace record --calibrate` on the reference tightens them.";
+  return fmt::format("Thresholds are calibrated on {}.",
+                     counted(report.calibration_runs, "jittered run", "jittered runs"));
 }
 
 std::string allowance_line(const std::map<Allowance, AllowanceUse>& allowances) {
@@ -52,6 +66,7 @@ std::string brief_match(const Report& report) {
   if (report.sensitivity.scale > 0)
     text += fmt::format("; a scale error of {} would typically show",
                         percent(report.sensitivity.typical_scale));
+  if (report.exact) return text + (report.dtype == DType::f64 ? " (exact)" : " (exact in part)");
   return report.calibration_runs > 0 ? text : text + " (not calibrated)";
 }
 
@@ -122,11 +137,7 @@ std::vector<std::string> coverage_lines(const Report& report) {
   } else if (!report.sensitivity.noisy.empty()) {
     lines.emplace_back("Every activation and gradient is too noisy to judge.");
   }
-  lines.push_back(
-      report.calibration_runs > 0
-          ? fmt::format("Thresholds are calibrated on {}.",
-                        counted(report.calibration_runs, "jittered run", "jittered runs"))
-          : "Thresholds are a priori; `ttrace record --calibrate` on the reference tightens them.");
+  lines.push_back(source_of_thresholds(report));
   if (!report.allowances.empty()) lines.push_back(allowance_line(report.allowances));
   if (report.audited_masks > 0) {
     lines.push_back(fmt::format("With dropout on, {} consistent across ranks.",
@@ -168,7 +179,7 @@ std::string brief(const GateReport& gate) {
 
 bool needs_reading(const GateReport& gate, const Report& report) {
   return !gate.problem &&
-         (report.verdict != Verdict::match || !report.waived.empty() || !report.notes.empty());
+         (report.verdict != Verdict::match || !report.waived.empty() || !notes_of(report).empty());
 }
 
 GateReport gate_of(const Report& report) {

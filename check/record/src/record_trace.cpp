@@ -56,8 +56,10 @@ void record_trace(Recording recording, const RecordOptions& options, Launcher& l
       throw Error("the reference and the new trace are one folder", {}, "record into another one");
   }
   for (const fs::path& other : {options.reference, recording.weights_from.value_or("")}) {
-    if (const auto run = other.empty() ? std::nullopt : read_run(other))
+    if (const auto run = other.empty() ? std::nullopt : read_run(other)) {
       recording.run.without_dropout = run->without_dropout;
+      recording.run.exact |= run->exact;
+    }
   }
   Recorder recorder(launcher);
   recorder.record(recording);

@@ -22,6 +22,14 @@ struct LocalTensor {
 /// Unwraps a Python tensor subclass, such as a DTensor. It may be called from any thread.
 using Unwrap = std::function<LocalTensor(const at::Tensor&)>;
 
+/// In exact mode, the values to store in place of a tensor's own.
+struct ExactValues {
+  at::Tensor values;
+  TwinDTypes dtypes;
+};
+
+using TwinOf = std::function<ExactValues(Role, const at::Tensor&)>;
+
 /// A view of the local values, outside autograd.
 [[nodiscard]] LocalTensor to_local(const at::Tensor& tensor, const Unwrap& unwrap);
 
@@ -49,7 +57,8 @@ class Collector {
     std::size_t row = SIZE_MAX;
   };
 
-  explicit Collector(std::unique_ptr<Sink> sink) : sink_(std::move(sink)) {}
+  explicit Collector(std::unique_ptr<Sink> sink, TwinOf twin_of = {})
+      : twin_of_(std::move(twin_of)), sink_(std::move(sink)) {}
   Collector(const Collector&) = delete;
   Collector& operator=(const Collector&) = delete;
   ~Collector() { close(); }
@@ -79,6 +88,10 @@ class Collector {
   /// Undefined if no copy could be made.
   [[nodiscard]] at::Tensor copy_of(Snapshot snapshot, bool release);
 
+  /// The tensor itself, or in exact mode its twin, whose dtypes then go into the record.
+  [[nodiscard]] at::Tensor stored_values(Record& record, const at::Tensor& tensor) const;
+
+  TwinOf twin_of_;
   pid_t owner_ = ::getpid();
   std::mutex mutex_;
   std::shared_ptr<Sink> sink_;

@@ -60,11 +60,14 @@ std::optional<Comparison> compare_exactly(Executor& executor, const Tensor* earl
   auto from = assemble(earlier->shards, layout);
   auto to = assemble(later->shards, layout);
   if (!from || !to || from->shape != to->shape) return std::nullopt;
+  // After a leak, one twin may be the other rounded, or keep its values if rounding hides a change.
+  const DType leaked = coarser(earlier->rounded_to(), later->rounded_to());
+  const bool are_twins = earlier->dtype() == DType::f64 && later->dtype() == DType::f64;
   const TensorPair pair{
       earlier,
       later,
       {.rows_are_dim0 = true, .round_reference = earlier->dtype() != later->dtype()},
-      fixed_tolerance(0)};
+      fixed_tolerance(are_twins && leaked != DType::f64 ? epsilon(leaked) / 2 : 0)};
   return compare_aligned(executor, pair, Alignment::of(std::move(*from), std::move(*to)));
 }
 

@@ -30,6 +30,16 @@ CheckResult run_checks(const CheckInput& in, Turn turn) {
   return all;
 }
 
+Turn turn_of(const TensorResult& result) {
+  switch (result.phase) {
+    case Phase::setup: return Turn::starting_values;
+    case Phase::forward: return Turn::forward;
+    case Phase::backward: return Turn::backward;
+    case Phase::gradients: return Turn::gradients;
+    default: return result.id().role == Role::grad_norm ? Turn::gradient_norm : Turn::optimizer;
+  }
+}
+
 Finding finding_on(const TensorId& id, Phase phase, std::vector<int> ranks) {
   return {.module = id.module,
           .phase = phase,

@@ -21,13 +21,13 @@ constexpr double kCoefficient = 0x1p-23;
 double coarsest_step(std::initializer_list<const Shard*> shards) {
   double step = 0;
   for (const Shard* shard : shards)
-    step = std::max(step, shard != nullptr ? epsilon(shard->record->dtype) : 0);
+    step = std::max(step, shard != nullptr ? epsilon(shard->record->rounded_to()) : 0);
   return step;
 }
 
 /// Below this, a value loses digits or is flushed to zero.
 double underflow(const Shard& shard) {
-  const DType dtype = shard.record->dtype;
+  const DType dtype = shard.record->rounded_to();
   return dtype == DType::f16 ? smallest_subnormal(dtype)
                              : std::exp2(dtype_info(dtype).min_exponent);
 }

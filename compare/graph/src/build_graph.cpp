@@ -253,8 +253,8 @@ class RunGraph::Builder {
       const Role role = tensor->id.role;
       const bool counts = role == Role::output || role == Role::weight ||
                           (with_backward && (is_backward(role) || role == Role::gradient));
-      if (counts && tensor->missing().empty() && size_of(tensor->dtype()) > 1)
-        dtype = coarser(dtype, tensor->dtype());
+      if (counts && tensor->missing().empty() && size_of(tensor->real_dtype()) > 1)
+        dtype = coarser(dtype, tensor->real_dtype());
     }
     const RunInfo& info = graph_.info_;
     for (const DType inner : {DType::tf32, DType::f16, DType::bf16}) {
@@ -278,11 +278,11 @@ class RunGraph::Builder {
     for (const Tensor* weight : graph_.order_) {
       if (weight->id.role != Role::weight || weight->shard_shape().size() < 2) continue;
       if (any_used && !is_used(weight)) continue;
-      DType dtype = weight->dtype();
+      DType dtype = weight->real_dtype();
       if (const CallNode* call = as_used ? graph_.find_call(weight->id.module, 0) : nullptr) {
         if (!call->tensors.empty() && !is_floating(call->tensors.front()->dtype())) continue;
         for (const Tensor* tensor : call->tensors) {
-          if (tensor->id.role == Role::output) dtype = coarser(dtype, tensor->dtype());
+          if (tensor->id.role == Role::output) dtype = coarser(dtype, tensor->real_dtype());
         }
       }
       if (size_of(dtype) == 1) continue;

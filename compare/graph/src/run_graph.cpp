@@ -12,6 +12,18 @@ std::string Tensor::missing() const {
   return {};
 }
 
+DType Tensor::rounded_to() const {
+  return dtype() == DType::f64 ? finer(real_dtype(), coarsest(&TwinDTypes::precision)) : dtype();
+}
+
+DType Tensor::coarsest(DType TwinDTypes::* field) const {
+  DType found = DType::f64;
+  for (const Shard& shard : shards) {
+    if (shard.record->twin.*field != found) found = coarser(found, shard.record->twin.*field);
+  }
+  return found;
+}
+
 std::vector<int> Tensor::ranks() const {
   std::set<int> all;
   for (const Shard& shard : shards) all.insert(shard.rank);

@@ -72,6 +72,32 @@ void conclude(JudgeState& state, TensorResult& result, std::optional<NotJudged> 
   if (comparison) comparison->alignment = {};
 }
 
+void lower_precision(TensorResults& results, const TensorResult& result, DType dtype) {
+  Allowances& allowances = results.tolerances.allowances;
+  if (epsilon(dtype) <= epsilon(allowances.precision())) return;
+  allowances.lower_precision(dtype);
+  results.precision_drops.emplace_back(&result, dtype);
+}
+
+/// A leak on any rank of either run may reach all that comes after it.
+void follow_leaks(TensorResults& results, const TensorResult& result) {
+  for (const Tensor* tensor : {result.pair.reference, result.pair.candidate}) {
+    if (tensor != nullptr) lower_precision(results, result, tensor->coarsest(&TwinDTypes::precision));
+  }
+}
+
+/// So does a weight, a buffer or an input that starts with other last digits.
+void follow_starting_values(TensorResults& results, const TensorResult& result) {
+  if (result.phase != Phase::setup || result.status != Status::matched ||
+      (result.id().step > 0 && result.id().role != Role::input) ||
+      result.statistics().error <= kExactTolerance / 1024)
+    return;
+  const auto drops = results.precision_drops.size();
+  lower_precision(results, result, results.tolerances.allowances.starting_dtype(result.pair));
+  if (results.precision_drops.size() > drops && results.first_rounded_start == nullptr)
+    results.first_rounded_start = &result;
+}
+
 /// Tries the failed activation gradients again, if all else matches.
 void allow_second_factor(JudgeState& state) {
   bool has_gradients = false;
@@ -131,6 +157,7 @@ TensorResults judge_tensors(const Correspondence& runs, const Tolerances& tolera
   results.all.reserve(runs.reference.tensors().size());  // Results are pointed to.
   if (previous != nullptr) {
     results.layouts = previous->layouts;
+    results.tolerances.allowances.lower_precision(previous->tolerances.allowances.precision());
     results.gradient_replica_gap = previous->gradient_replica_gap;
     if (!options.isolated)
       results.tolerances.allowances.keep_jumps_of(previous->tolerances.allowances);
@@ -146,6 +173,8 @@ TensorResults judge_tensors(const Correspondence& runs, const Tolerances& tolera
                                               .phase = phase_of(*tensor),
                                               .of_expert = runs.reference.is_expert(id)});
     const Search hurried = options.all_layouts ? Search::layout : Search::quick;
+    const bool on_twins = results.tolerances.allowances.on_twins();
+    if (on_twins) follow_leaks(results, result);
     if (is_backward(id.role)) activations.begin_backward();
     const Tolerances before = results.tolerances;
     if (auto why = obstacle(runs, result.pair)) {
@@ -160,6 +189,7 @@ TensorResults judge_tensors(const Correspondence& runs, const Tolerances& tolera
       conclude(state, result, parameters.judge(result));
     }
     count_allowances(state, result, before);
+    if (on_twins) follow_starting_values(results, result);
     // What follows a waived finding, or a tensor that may yet be excused, is still judged in full.
     diverged |= result.status == Status::failed && !runs.rules.has_waivers() &&
                 is_floating(tensor->dtype()) && !is_pseudo_module(id.module);

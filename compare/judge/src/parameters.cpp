@@ -89,9 +89,9 @@ double ParameterJudge::share_of_movement(const TensorId& id) {
 }
 
 void ParameterJudge::judge_weight(TensorResult& result) {
-  const DType dtype = Allowances::storage_dtype(result.pair);
   const auto drift = drift_allowed(result.id());
-  compare(result, drift ? Tolerances::bounded(*drift, dtype) : Tolerances::given(dtype));
+  compare(result, drift ? Tolerances::bounded(*drift, Allowances::storage_dtype(result.pair))
+                        : Tolerances::given(state_.tolerances.allowances.starting_dtype(result.pair)));
   if (passes(result.comparison) && drift && result.tensor().shard_shape().size() > 1)
     state_.tolerances.allowances.add_weight_drift(result.statistics());
 }
@@ -113,9 +113,8 @@ void ParameterJudge::judge_gradient(TensorResult& result) {
     result.pair.options.element_floor = element_sizes_[id.module] / 2;
   const auto& sums = reference_.info().coarse_sums;
   const double terms = dims == 1 && sums.contains(id.module) ? sums.at(id.module) : 0;
-  compare(result,
-          state_.tolerances.computed(result.tensor(), 1,
-                                     running_sum_noise(reference_.coarsest_dtype(false), terms)));
+  const DType summed_in = state_.tolerances.allowances.on_twins() ? DType::f64 : reference_.coarsest_dtype(false);
+  compare(result, state_.tolerances.computed(result.tensor(), 1, running_sum_noise(summed_in, terms)));
   if (!passes(result.comparison) && awaits_reduction(state_.runs.candidate, id)) {
     TensorPair own = result.pair;
     own.may_be_partial = true;
@@ -162,7 +161,7 @@ void ParameterJudge::judge_master(TensorResult& result) {
   // In the first step, the master copy may have had digits that the weight lacked.
   if (const Tensor* weight = reference_.find(id, Role::weight);
       before == nullptr && weight != nullptr)
-    dtype = coarser(dtype, weight->dtype());
+    dtype = coarser(dtype, weight->rounded_to());
   compare(result, Tolerances::bounded(allowed, dtype));
 }
 
@@ -182,7 +181,7 @@ std::optional<NotJudged> ParameterJudge::judge(TensorResult& result) {
     }
     case Role::buffer:
       result.pair.tolerance = result.id().step == 0
-                                  ? Tolerances::given(Allowances::storage_dtype(result.pair))
+                                  ? Tolerances::given(tolerances.allowances.starting_dtype(result.pair))
                                   : tolerances.computed(result.tensor());
       result.comparison = state_.search(result.pair, Search::thorough);
       break;

@@ -107,7 +107,9 @@ bool is_zero(Executor& executor, std::span<const Shard> shards) {
 }
 
 std::optional<DType> narrower_dtype(Executor& executor, const Tensor& tensor) {
-  if (size_of(tensor.dtype()) < 4 || !is_floating(tensor.dtype())) return std::nullopt;
+  if (size_of(tensor.real_dtype()) < 4 || !is_floating(tensor.dtype())) return std::nullopt;
+  // A twin has all its digits, but knows those of an ordinary run.
+  if (const DType digits = tensor.coarsest(&TwinDTypes::digits); size_of(digits) < 4) return digits;
   for (const DType dtype : {DType::bf16, DType::f16}) {
     const auto fits = [&](Values values, std::int64_t count) {
       return is_representable(values, count, dtype);

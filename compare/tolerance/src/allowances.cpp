@@ -55,13 +55,19 @@ NoiseParameters Allowances::widen(NoiseParameters reference, const TensorId& id)
   noise.dtype = coarser(coarser(reference.dtype, theirs), jitter_.value_or(theirs));
   noise.coherent = std::max(ours != theirs ? epsilon(coarser(ours, theirs)) / 4 : 0,
                             backward ? backward_coherent_ : 0);
+  if (counts_dtype_ && runs_->candidate.prevails_in_fp8())
+    noise.quantized = fp8_product_error(backward);
+  if (on_twins()) {
+    const bool fp8 = size_of(precision_) == 1;
+    noise.dtype = fp8 ? DType::bf16 : precision_;
+    noise.quantized = fp8 ? fp8_product_error(backward) : 0;
+    noise.coherent = std::max(epsilon(noise.dtype) / 4, backward ? backward_coherent_ : 0);
+  }
   if (counts_ranks_) {
     noise.ranks =
         std::max(noise.ranks,
                  summed_rank_count(runs_->candidate, runs_->samples.candidate, id, noise.dtype));
   }
-  if (counts_dtype_ && runs_->candidate.prevails_in_fp8())
-    noise.quantized = fp8_product_error(backward);
   noise.drift = drift_;
   const double at_loss = backward ? loss_error_ : 0;
   const double cap = kMaxInherited * std::max(a_priori_noise(noise).error, at_loss);
@@ -95,16 +101,24 @@ std::optional<Allowances> Allowances::without(Allowance allowance) const {
 
 std::optional<DType> Allowances::table_dtype(const Tensor& table) const {
   const Tensor* theirs = runs_->candidate.find(table.id);
-  if (theirs == nullptr || runs_->reference.coarsest_dtype(false) != candidate_dtype(false))
+  if (theirs == nullptr || on_twins() || runs_->reference.coarsest_dtype(false) != candidate_dtype(false))
     return std::nullopt;
   return storage_dtype({&table, theirs});
+}
+
+DType Allowances::starting_dtype(const TensorPair& pair) const {
+  if (!on_twins() || !is_floating(pair.reference->dtype())) return storage_dtype(pair);
+  const DType ours = pair.reference->real_dtype();
+  const DType theirs = pair.candidate->real_dtype();
+  // A table that is computed in FP32 may differ in its last digit with its shape.
+  return coarser(storage_dtype(pair), ours != theirs ? coarser(ours, theirs) : finer(ours, DType::f32));
 }
 
 DType Allowances::master_dtype(const TensorId& parameter) const {
   DType dtype = DType::f64;
   for (const RunGraph* run : {&runs_->reference, &runs_->candidate}) {
     if (const Tensor* master = run->find(parameter, Role::master))
-      dtype = coarser(dtype, master->dtype());
+      dtype = coarser(dtype, master->rounded_to());
   }
   return dtype;
 }

@@ -116,6 +116,15 @@ ToleranceOf Tolerances::computed(const Tensor& tensor, double amplification,
   const auto own = is_table(*reference_, tensor) ? allowances.table_dtype(tensor) : std::nullopt;
   if (own && epsilon(*own) < epsilon(path.dtype))
     path = {.dtype = *own, .depth = 2, .reduction = path.reduction};
+  if (allowances.is_exact()) {
+    // The error model only takes over where the weights have drifted, or a sum has cancelled.
+    return [=, &margins = model_->margins](const Statistics& s) {
+      const Tolerance modelled = margins.tolerance(larger(a_priori_noise(path).times(amplification), least), s);
+      const double error = std::max(kExactTolerance, modelled.error);
+      const double rows = std::sqrt(static_cast<double>(s.rows));
+      return Tolerance{error, error, std::max(error, path.drift > 0 ? modelled.error * rows : modelled.row)};
+    };
+  }
   const double kink_row = is_forward(role) ? 0 : allowances.kink_row();
   return [=, calibrated = measured(tensor.id), &margins = model_->margins](const Statistics& s) {
     if (calibrated) {
@@ -170,6 +179,7 @@ double Tolerances::replica_limit(const Tensor& tensor, std::int64_t count,
   const double step = epsilon(path.dtype);
   const double inherited =
       Allowances::inherited_replica_gap(earlier_gap, a_priori_noise(path).error);
+  if (allowances.is_exact()) return std::max(kExactTolerance, inherited);
   if (step <= epsilon(DType::f32)) {
     const double own = 4 * step * std::sqrt(static_cast<double>(path.reduction * path.ranks));
     return std::max(own, inherited);
@@ -181,7 +191,10 @@ double Tolerances::replica_limit(const Tensor& tensor, std::int64_t count,
   return std::max(own, inherited);
 }
 
-double Tolerances::agreement() const { return std::clamp(std::sqrt(epsilon(dtype())), 1e-3, 0.1); }
+double Tolerances::agreement() const {
+  if (allowances.is_exact()) return 16 * std::max(kExactTolerance, expected_error());
+  return std::clamp(std::sqrt(epsilon(dtype())), 1e-3, 0.1);
+}
 
 ToleranceOf Tolerances::update(const Tensor& tensor, double inherited, double rounding,
                                bool rounds_alike) const {

@@ -40,9 +40,10 @@ std::optional<Evidence> coarser_candidate(const CheckInput& in) {
   const RunGraph& candidate = in.candidate;
   const DType ours = reference.coarsest_dtype(true);
   const DType theirs = in.results.tolerances.allowances.candidate_dtype(true);
-  if (candidate.prevails_in_fp8() && !reference.uses_fp8()) return Evidence{"candidate-uses-fp8"};
+  const bool widens = !in.results.tolerances.allowances.on_twins();
+  if (candidate.prevails_in_fp8() && !reference.uses_fp8()) return Evidence{"candidate-uses-fp8", {{"widens", widens}}};
   if (epsilon(theirs) > epsilon(ours))
-    return Evidence{"coarser-candidate", {{"candidate", theirs}, {"reference", ours}}};
+    return Evidence{"coarser-candidate", {{"candidate", theirs}, {"reference", ours}, {"widens", widens}}};
   if (candidate.info().reduces_in_16_bits && !reference.info().reduces_in_16_bits)
     return Evidence{"reduces-in-16-bits"};
   return std::nullopt;
@@ -95,6 +96,18 @@ std::vector<Evidence> notes_on_settings(const CheckInput& in) {
       notes.push_back(Evidence{"unused-pattern", {{"option", key.first}, {"pattern", key.second}}});
   }
   if (auto coarser = coarser_candidate(in)) notes.push_back(*coarser);
+  return notes;
+}
+
+std::vector<Evidence> notes_on_exactness(const CheckInput& in) {
+  std::vector<Evidence> notes;
+  if (in.reference.uses_fp8() || in.candidate.uses_fp8()) notes.push_back(Evidence{"fp8-on-twins"});
+  for (const auto& [result, dtype] : in.results.precision_drops) {
+    if (result == in.results.first_rounded_start) {
+      notes.push_back(Evidence{"rounded-start", {{"tensor", result->id()}, {"weight", result->id().role == Role::weight}}});
+    }
+    notes.push_back(Evidence{"precision-left", {{"tensor", result->id()}, {"step", result->id().step}, {"dtype", dtype}}});
+  }
   return notes;
 }
 

@@ -38,6 +38,7 @@ double median(std::vector<std::pair<double, double>>& values) {
 
 double widest_usual_bound(DType dtype) {
   if (size_of(dtype) == 1) return 0.35;
+  if (dtype == DType::f64) return 1e-7;
   return epsilon(dtype) > epsilon(DType::f32) ? 0.1 : 0.001;
 }
 

@@ -37,6 +37,14 @@ std::optional<Evidence> lack_of_coverage(const Report& report) {
   return Evidence{"nothing-matched"};
 }
 
+/// Whether the first finding has no known cause, and is not far above round-off.
+bool is_small_and_unexplained(const Report& report) {
+  constexpr double kFar = 10;
+  const Finding& first = report.findings.front();
+  return first.cause == Cause::unexplained && first.excess &&
+         first.excess->value < kFar * first.excess->threshold;
+}
+
 }  // namespace
 
 Coverage coverage_of(const CheckInput& in, const std::map<TensorId, double>& formula_bounds) {
@@ -66,12 +74,15 @@ Report with_verdict(Report report, const Rules& rules) {
   if (!report.findings.empty()) {
     report.problem.reset();
     report.verdict = Verdict::diverged;
+    if (!report.exact && is_small_and_unexplained(report))
+      report.notes.push_back(Evidence{"try-exact", {{"diverged", true}}});
     return report;
   }
   if (!report.problem) report.problem = lack_of_coverage(report);
   if (!report.problem) {
     report.problem = too_weak(report);
-    if (!report.isolated && (report.problem || has_wide_bounds(report)))
+    if (report.problem && !report.exact) report.notes.push_back(Evidence{"try-exact", {{"diverged", false}}});
+    if (!report.isolated && report.remedy != Remedy::load_weights && (report.problem || has_wide_bounds(report)))
       report.remedy = Remedy::isolate;
   }
   report.verdict = report.problem ? Verdict::incomparable : Verdict::match;

@@ -7,6 +7,7 @@
 #include "ttrace/gradient_taps.h"
 #include "ttrace/in_flight.h"
 #include "ttrace/op_taps.h"
+#include "ttrace/twin_taps.h"
 
 namespace ttrace {
 
@@ -87,6 +88,7 @@ class Tracer {
 
   Options options_;
   std::atomic<bool> abandoned_ = false;
+  TwinTaps twins_;
   std::unique_ptr<Collector> collector_;
   CallLog log_;
   Alterations alterations_;

@@ -12,6 +12,7 @@ Record RecordView::record() const {
           .missing = missing,
           .scale = scale,
           .replaced = replaced,
+          .twin = twin,
           .offset = offset,
           .checksum = checksum};
 }
@@ -29,7 +30,8 @@ RecordView RecordPool::add(const Record& record) {
           .checksum = record.checksum,
           .call_row = record.call_row,
           .dtype = record.dtype,
-          .flat = range != Slice{0, element_count(record.shape)}};
+          .flat = range != Slice{0, element_count(record.shape)},
+          .twin = record.twin};
 }
 
 const std::vector<Call>& RecordPool::add(std::vector<Call> calls) {

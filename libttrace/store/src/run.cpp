@@ -61,6 +61,7 @@ void write_run(const fs::path& folder, const Run& run) {
   if (run.without_dropout) json["without_dropout"] = true;
   if (!run.ops.empty()) json["ops"] = run.ops;
   if (run.stops) json["stops"] = true;
+  if (run.exact) json["exact"] = true;
   // The checksum is of what a reader will see, in which bytes that are not UTF-8 are replaced.
   json = nlohmann::json::parse(json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   json["xxh3"] = json_checksum(json.dump());
@@ -97,7 +98,8 @@ std::optional<Run> read_run(const fs::path& folder) {
             .weights_from = json.value("weights_from", ""),
             .without_dropout = json.value("without_dropout", false),
             .ops = json.value("ops", std::set<std::string>()),
-            .stops = json.value("stops", false)};
+            .stops = json.value("stops", false),
+.exact = json.value("exact", false)};
     if (json.contains("substitution")) {
       const bool choices = json["substitution"] == "choices";
       run.substitution = choices ? Substitution::routing : Substitution::activations;

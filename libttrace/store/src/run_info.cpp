@@ -85,7 +85,7 @@ void RunInfo::read_fact(const std::string& key, const std::string& value) {
   if (head == "arithmetic" && value == "partial") has_partial_autocast = true;
   if (key == "start_state") has_start_state = true;
   if (key == "backward_format") backward_dtype = parse_dtype(value);
-  if (head == "cast" && dtype) casts.insert(*dtype);
+  if (head == "cast" && dtype) casts[*dtype] = value == "<model>" ? "" : value;
   if (head == "backward_cast" && dtype) backward_casts.insert(*dtype);
   if (head == "kink") kinks.insert(name);
   if (head == "kink" && value == "elementwise") elementwise_kinks.insert(name);
@@ -103,6 +103,8 @@ void RunInfo::read_fact(const std::string& key, const std::string& value) {
   if (head == "dropout_rate") fused_dropout_rates[name] = std::strtod(value.c_str(), nullptr);
   if (key == "padding_flag") padding_flag = value;
   if (key == "dropout_flags") dropout_flags = value;
+  if (key == "exact") exact = true;
+  if (const auto leak = head == "leak" ? parse_leak(value) : std::nullopt) leaks.insert(*leak);
   if (key == "roles") has_roles_ = true;
   if (head != "role") return;
   const auto [kind_text, named] = split_key(name);

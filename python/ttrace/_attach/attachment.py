@@ -8,6 +8,7 @@ of them adds miss the call that is under way, and none may be removed while they
 import atexit
 import contextlib
 import functools
+import json
 import os
 import threading
 import weakref
@@ -51,6 +52,11 @@ class Attachment:
         self._stepped: set[int] = set()
         self._active = True
 
+        # A later pipeline stage receives its input before it calls its model.
+        if json.loads((folder / "run.json").read_bytes()).get("exact"):
+            from ttrace._session import exact
+
+            exact.start()
         self._watch_optimizers()
         self._await_forward()
 

@@ -169,10 +169,10 @@ os.register_at_fork(after_in_child=_forget_in_child)
 def new_tracer(folder: object, run: Any, step: int, max_bytes: int = sys.maxsize) -> Any:
     """Without a folder, the tracer holds the step in memory, up to `max_bytes`."""
     unwrap = current_adapter().local_tensor
-    return capture.Tracer(folder, run, step, world()[0], unwrap, _source_line, max_bytes)
+    return capture.Tracer(folder, run, step, world()[0], unwrap, source_line, max_bytes)
 
 
-def _source_line() -> str:
+def source_line() -> str:
     """The user's innermost line on this thread's stack, relative to the working folder."""
     for module, frame in stack_frames():
         code = frame.f_code

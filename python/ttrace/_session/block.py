@@ -13,7 +13,7 @@ from ttrace._capture.step import StepCapture, new_tracer
 from ttrace._distributed.world import world
 from ttrace._errors import TraceError, error, notice
 from ttrace._native import capture
-from ttrace._session import disk_space, dropout
+from ttrace._session import disk_space, dropout, exact
 from ttrace._session.checkpoint_guard import end_process, guard_checkpoints
 from ttrace._session.incomplete_marker import IncompleteMarker
 from ttrace._session.on_error import NotAStep, mark_and_continue, raise_on_all_ranks
@@ -75,9 +75,11 @@ def next_step(
     session.blocks += 1
     session.inside = True
     try:
-        if step == 0 and run.loads_weights:
-            _load_weights(Model(model), optimizer, session.folder)
         with contextlib.ExitStack() as stack:
+            if run.exact:
+                stack.enter_context(exact.step())
+            if step == 0 and run.loads_weights:
+                _load_weights(Model(model), optimizer, session.folder)
             if run.without_dropout:
                 dropout.turn_off(Model(model), stack)
             traced = run.steps.contains(step) or run.jittered
@@ -125,7 +127,7 @@ def _load_weights(model: Model, optimizer: Any, folder: Path) -> None:
 def _tracer(session: Session, step: int, weights: list[Weight]) -> Any:
     stored = session.run.steps.contains(step)
     if stored:
-        disk_space.check(session.folder, step, weights)
+        disk_space.check(session.folder, step, weights, exact=session.run.exact)
     tracer = new_tracer(session.folder, session.run, step)
     session.has_files = session.has_files or stored
     return tracer

@@ -8,21 +8,21 @@ from ttrace._distributed.world import world
 from ttrace._errors import error, notice
 from ttrace._native import capture
 
-# A value, a gradient, an update, a master copy and two moments, of up to 4 bytes each.
-_BYTES_PER_TRAINED_ELEMENT = 24
+_TENSORS_PER_TRAINED_WEIGHT = 6  # A value, a gradient, an update, a master copy and two moments.
 
 
-def _stored_bytes(weight: Weight) -> int:
-    local = weight.local.values
-    size = _BYTES_PER_TRAINED_ELEMENT if weight.tensor.requires_grad else local.element_size()
-    return int(size * local.numel())
+def _stored_bytes(weight: Weight, exact: bool) -> int:
+    local, trained = weight.local.values, weight.tensor.requires_grad
+    size = 8 if exact else 4 if trained else local.element_size()
+    return int(size * local.numel() * (_TENSORS_PER_TRAINED_WEIGHT if trained else 1))
 
 
-def check(folder: Path, step: int, weights: list[Weight]) -> None:
+def check(folder: Path, step: int, weights: list[Weight], *, exact: bool) -> None:
     """Activations cannot be sized before they exist, so only a later step knows them."""
     rank, world_size = world()
     earlier = Path(capture.step_path(folder, max(step - 1, 0), rank))
-    own = earlier.stat().st_size if earlier.exists() else sum(map(_stored_bytes, weights))
+    sizes = (_stored_bytes(weight, exact) for weight in weights)
+    own = earlier.stat().st_size if earlier.exists() else sum(sizes)
     needed = world_size * own
     free = shutil.disk_usage(folder).free
     if needed > free:

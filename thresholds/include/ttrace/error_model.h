@@ -60,6 +60,9 @@ struct Tolerance {
   [[nodiscard]] double excess(const Statistics& statistics) const;
 };
 
+/// The one tolerance of exact mode: float64's epsilon, with 16 of its 52 bits left to round-off.
+inline constexpr double kExactTolerance = 0x1p-36;
+
 inline constexpr double kDefaultFalseAlarmRate = 1e-3;
 
 /// Turns noise into tolerances, such that a whole correct comparison fails at the given rate.

@@ -34,6 +34,7 @@ struct Gate {
   std::vector<Candidate> candidates;
   std::filesystem::path folder = "ttrace-runs";
   Steps steps;
+  bool exact = false;
   int max_jobs = INT_MAX;
   Duration total_timeout = kNoLimit;
   bool reuse = true;

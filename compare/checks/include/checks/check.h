@@ -82,6 +82,9 @@ struct CheckResult {
 /// reading values is a collective, so a check must do the same in every process.
 [[nodiscard]] CheckResult run_checks(const CheckInput& in, Turn turn);
 
+/// The turn in which a tensor's values are held to the reference's.
+[[nodiscard]] Turn turn_of(const TensorResult& result);
+
 /// A finding about a tensor, with no cause yet.
 [[nodiscard]] Finding finding_on(const TensorId& id, Phase phase, std::vector<int> ranks);
 /// The same, on the ranks whose shards are out of tolerance, or on all if none stands out.

@@ -16,7 +16,7 @@ bool changes_in_block(const RunGraph& run, const Tensor& start) {
   const Tensor* last = run.find(start.id, Role::final_value);
   const auto checksum = [](const Shard& shard) { return shard.record->checksum; };
   return last != nullptr && last->shard_shape() == start.shard_shape() &&
-         last->dtype() == start.dtype() &&
+         last->real_dtype() == start.real_dtype() &&
          !std::ranges::equal(start.shards, last->shards, {}, checksum, checksum);
 }
 
@@ -28,7 +28,7 @@ bool may_keep_other_master(const RunGraph& run, const TensorId& id) {
   return (run.info().has_settings && settings.numbers.empty()) ||
          std::ranges::any_of(run.tensors(), [&](const Tensor* state) {
            return state->id.role == Role::state && state->id.module == id.module &&
-                  weight_of(state->id).path == id.path && !is_coarser(state->dtype(), DType::f32) &&
+                  weight_of(state->id).path == id.path && !is_coarser(state->real_dtype(), DType::f32) &&
                   run.info().role_of(NameOf::state, state->id.path.substr(id.path.size() + 1)) ==
                       NameRole::none;
          });
@@ -55,7 +55,7 @@ bool is_on_purpose(const CheckInput& in, const TensorId& id, DType dtype) {
   const DType model = in.candidate.weight_dtype();
   const Tensor* master = in.candidate.find(id, Role::master);
   return is_coarser(model, in.reference.weight_dtype()) && !is_coarser(dtype, model) &&
-         (master == nullptr || !is_coarser(dtype, master->dtype()));
+         (master == nullptr || !is_coarser(dtype, master->real_dtype()));
 }
 
 /// State that is not stored, such as a step count, has only its dtype on record.
@@ -89,11 +89,11 @@ CheckResult check_lasting_dtypes(const CheckInput& in, Turn turn) {
         !theirs->missing().empty() || !result.tensor().missing().empty())
       continue;
     auto evidence = id.role == Role::update ? coarser_small_state(in, id) : std::nullopt;
-    if (is_coarser(theirs->dtype(), result.tensor().dtype()) &&
-        !is_on_purpose(in, id, theirs->dtype()) && lasts(in, result)) {
+    if (is_coarser(theirs->real_dtype(), result.tensor().real_dtype()) &&
+        !is_on_purpose(in, id, theirs->real_dtype()) && lasts(in, result)) {
       evidence = Evidence{
           "coarser-state",
-          {{"tensor", id}, {"candidate", theirs->dtype()}, {"reference", result.tensor().dtype()}}};
+          {{"tensor", id}, {"candidate", theirs->real_dtype()}, {"reference", result.tensor().real_dtype()}}};
     }
     if (!evidence) continue;
     Finding*& finding = by_parameter[parameter_name(id)];

@@ -20,7 +20,7 @@ CheckResult check_reduction_dtype(const CheckInput& in, Turn turn) {
     ++telling;
     const auto dtype = narrower_dtype(in.executor, *result.pair.candidate);
     // A sum of a few BF16 numbers often has no more digits than FP16 holds.
-    if (dtype && epsilon(*dtype) >= epsilon(in.results.tolerances.dtype()))
+    if (dtype && epsilon(*dtype) >= epsilon(in.results.tolerances.real_dtype(true)))
       rounded.emplace_back(&result, *dtype);
   }
   // One gradient may have had a single term, as when only one microbatch used its module.
@@ -33,7 +33,7 @@ CheckResult check_reduction_dtype(const CheckInput& in, Turn turn) {
     finding.cause = Cause::low_precision;
     finding.evidence = {
         Evidence{"coarse-reduction",
-                 {{"all", all}, {"stored", result->pair.candidate->dtype()}, {"digits", dtype}}}};
+                 {{"all", all}, {"stored", result->pair.candidate->real_dtype()}, {"digits", dtype}}}};
     if (!all) continue;
     finding.subject = finding.module = "";
     finding.tensors = static_cast<int>(telling);

@@ -3,16 +3,6 @@
 namespace ttrace {
 namespace {
 
-Turn turn_of(const TensorResult& result) {
-  switch (result.phase) {
-    case Phase::setup: return Turn::starting_values;
-    case Phase::forward: return Turn::forward;
-    case Phase::backward: return Turn::backward;
-    case Phase::gradients: return Turn::gradients;
-    default: return result.id().role == Role::grad_norm ? Turn::gradient_norm : Turn::optimizer;
-  }
-}
-
 /// In an isolated run, an activation also matters if the run did not go on with the right values.
 bool spoils_isolation(const TensorResult& result) {
   const bool garbled = result.comparison &&

@@ -42,7 +42,7 @@ std::vector<Finding> rounded_scales(const CheckInput& in) {
   std::map<std::string, std::vector<const TensorResult*>> by_name;
   for (const TensorResult& result : in.results.all) {
     if (result.comparison && is_scale_buffer(in, result.id()) &&
-        size_of(result.tensor().dtype()) >= 4 && !narrower_dtype(in.executor, result.tensor()))
+        size_of(result.tensor().real_dtype()) >= 4 && !narrower_dtype(in.executor, result.tensor()))
       by_name[result.id().path].push_back(&result);
   }
   const auto rounded = [&](const TensorResult* scale) {

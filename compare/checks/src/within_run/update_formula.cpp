@@ -180,7 +180,7 @@ void hold_to_formula(const FormulaGroup& group, FormulaKind kind, const RunStep&
 bool store_alike(const CheckInput& in) {
   return std::ranges::all_of(in.results.all, [](const TensorResult& result) {
     return result.phase < Phase::gradients || result.pair.candidate == nullptr ||
-           result.pair.candidate->dtype() == result.tensor().dtype();
+           result.pair.candidate->rounded_to() == result.tensor().rounded_to();
   });
 }
 

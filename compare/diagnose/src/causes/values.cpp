@@ -45,6 +45,7 @@ std::optional<Explanation> test_zero_microbatch(const Symptom& symptom) {
 
 std::optional<Explanation> test_low_precision(const Symptom& symptom) {
   const Tensor& theirs = *symptom.pair.candidate;
+  if (theirs.dtype() != theirs.real_dtype()) return std::nullopt;  // No cast changes a twin.
   const auto dtype = narrower_dtype(symptom.in.executor, theirs);
   if (!dtype || narrower_dtype(symptom.in.executor, *symptom.pair.reference) ||
       symptom.s.error > 4 * epsilon(*dtype))

@@ -20,6 +20,12 @@ struct Tensor {
   std::uint32_t index = UINT32_MAX;  ///< In `RunGraph::tensors`, if it is listed there.
 
   [[nodiscard]] DType dtype() const { return shards.front().record->dtype; }
+  /// The dtype that the job sees. In exact mode, `dtype` is that of the twin.
+  [[nodiscard]] DType real_dtype() const { return shards.front().record->real_dtype(); }
+  /// The coarsest dtype that the stored values of a shard may have been rounded to.
+  [[nodiscard]] DType rounded_to() const;
+  /// The coarsest of its shards' values of one field.
+  [[nodiscard]] DType coarsest(DType TwinDTypes::* field) const;
   [[nodiscard]] const Shape& shard_shape() const { return shards.front().record->shape; }
   /// Why some shard was not captured; empty if all were.
   [[nodiscard]] std::string missing() const;
@@ -64,7 +70,7 @@ class RunGraph {
     return info_.role_of(NameOf::axis, at.axis);
   }
 
-  /// The coarsest dtype of the forward pass, or of the whole step, FP8 aside.
+  /// The coarsest real dtype of the forward pass, or of the whole step, FP8 aside.
   [[nodiscard]] DType coarsest_dtype(bool with_backward) const {
     return with_backward ? step_dtype_ : forward_dtype_;
   }

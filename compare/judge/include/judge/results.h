@@ -57,6 +57,10 @@ struct TensorResults {
   const TensorResult* first_other_mask = nullptr;  ///< The first dropout mask that differs.
   const TensorResult* first_tie = nullptr;         ///< The first top-k tie broken differently.
   double tied_share = 0;  ///< The shares of rows with such a tie, added over all top-k ops.
+  /// In exact mode: each tensor from which on less precision is left, and that precision.
+  std::vector<std::pair<const TensorResult*, DType>> precision_drops;
+  /// In exact mode: the first starting value that the two runs have rounded differently.
+  const TensorResult* first_rounded_start = nullptr;
   std::map<Allowance, AllowanceUse> allowances_used;
   /// The widest gap that was accepted between replicas of a gradient, in this step or before.
   double gradient_replica_gap = 0;

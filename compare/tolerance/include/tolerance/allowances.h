@@ -35,8 +35,10 @@ class Allowances {
   [[nodiscard]] DType candidate_dtype(bool with_backward) const;
   /// A stored tensor may differ by the rounding of the coarser run.
   [[nodiscard]] static DType storage_dtype(const TensorPair& pair) {
-    return coarser(pair.reference->dtype(), pair.candidate->dtype());
+    return coarser(pair.reference->rounded_to(), pair.candidate->rounded_to());
   }
+  /// The same for what a run starts from, which has had no twin until then.
+  [[nodiscard]] DType starting_dtype(const TensorPair& pair) const;
   /// The coarser of the dtypes in which the two optimizers keep a parameter.
   [[nodiscard]] DType master_dtype(const TensorId& parameter) const;
   /// Below FP16's normal range, an element's error is absolute. 0 if neither run has it in FP16.
@@ -49,6 +51,17 @@ class Allowances {
   }
   /// The candidate is the reference with jitter. Its layouts are needed, however noisy it is.
   void add_jitter(DType dtype);
+
+  // Exact mode, in which no dtype counts until a leak.
+
+  [[nodiscard]] bool on_twins() const {
+    return runs_->reference.info().exact && runs_->candidate.info().exact;
+  }
+  /// Whether the twins still have all their digits.
+  [[nodiscard]] bool is_exact() const { return on_twins() && precision_ == DType::f64; }
+  [[nodiscard]] DType precision() const { return precision_; }
+  /// From here on, the twins of either run may have been rounded to this dtype.
+  void lower_precision(DType dtype) { precision_ = coarser(precision_, dtype); }
 
   // Differences that were accepted, and that later tensors inherit.
 
@@ -100,6 +113,7 @@ class Allowances {
  private:
   const Correspondence* runs_;
   std::optional<DType> jitter_;
+  DType precision_ = DType::f64;
   bool counts_dtype_ = true;
   bool counts_ranks_ = true;
   double drift_ = 0;

@@ -22,6 +22,10 @@ class Tolerances {
 
   /// The coarsest dtype that the step rounds to.
   [[nodiscard]] DType dtype() const { return noise(true).dtype; }
+  /// The coarsest that an ordinary run is allowed in the forward pass, or in the whole step.
+  [[nodiscard]] DType real_dtype(bool with_backward) const {
+    return coarser((with_backward ? backward_ : forward_).dtype, allowances.candidate_dtype(with_backward));
+  }
   [[nodiscard]] bool is_quantized() const { return noise(true).quantized > 0; }
   /// Whether errors are still kept from travelling from module to module.
   [[nodiscard]] bool is_isolated() const { return model_->is_isolated && allowances.is_isolated(); }

@@ -3,12 +3,14 @@
 #include <array>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "ttrace/error.h"
 #include "ttrace/error_model.h"
 #include "ttrace/evidence.h"
+#include "ttrace/leak.h"
 
 namespace ttrace {
 
@@ -215,6 +217,9 @@ struct Report {
   DType dtype = DType::f64;
   int calibration_runs = 0;  ///< 0 if the thresholds are a priori.
   bool isolated = false;
+  bool exact = false;  ///< Both runs computed on float64 twins.
+  std::set<Leak> reference_leaks;
+  std::set<Leak> candidate_leaks;
   int audited_masks = 0;
   std::vector<Evidence> notes;  ///< A report shows equal ones once.
 };

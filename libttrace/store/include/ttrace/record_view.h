@@ -24,10 +24,17 @@ struct RecordView {
   int call_row = -1;
   DType dtype = DType::f32;
   bool flat = false;  ///< Whether `range` is not all of the shard.
+  TwinDTypes twin;
 
   [[nodiscard]] Slice stored() const { return range; }
   [[nodiscard]] std::int64_t bytes() const {
     return missing.empty() ? range.size() * static_cast<std::int64_t>(size_of(dtype)) : 0;
+  }
+  /// The dtype that the job sees. In exact mode, `dtype` is that of the twin.
+  [[nodiscard]] DType real_dtype() const { return dtype == DType::f64 ? twin.real : dtype; }
+  /// The dtype that the stored values may have been rounded to. For a twin, that takes a leak.
+  [[nodiscard]] DType rounded_to() const {
+    return dtype == DType::f64 ? finer(twin.real, twin.precision) : dtype;
   }
   [[nodiscard]] Record record() const;
 };

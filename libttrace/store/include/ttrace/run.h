@@ -49,10 +49,11 @@ struct Run {
   bool without_dropout = false;
   std::set<std::string> ops;  ///< The modules whose own ops are to be recorded.
   bool stops = false;         ///< The job is to end with its last traced block, altered or not.
+  bool exact = false;         ///< It is to compute on float64 twins.
 
   /// An altered job must end with its last traced block, before it can save a checkpoint.
   [[nodiscard]] bool altered() const {
-    return jitter || !weights_from.empty() || substitution != Substitution::none || without_dropout;
+    return jitter || !weights_from.empty() || substitution != Substitution::none || without_dropout || exact;
   }
 };
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "ttrace/leak.h"
 #include "ttrace/trace_file.h"
 
 namespace ttrace {
@@ -74,6 +75,9 @@ class RunInfo {
   /// Modules that computed with a cast of a weight's earlier values.
   std::set<std::string> stale_casts;
 
+  bool exact = false;    ///< The values are float64 twins.
+  std::set<Leak> leaks;  ///< Of all ranks, in this step or before it.
+
   std::optional<double> loss_scale;      ///< What the parameters' gradients still carry.
   std::optional<double> backward_scale;  ///< What the loss was multiplied by.
   bool defers_loss_reduction = false;    ///< It divides by the token count after the backward pass.
@@ -81,7 +85,8 @@ class RunInfo {
   std::set<DType> matmul_dtypes;      ///< Under autocast or TF32.
   bool has_partial_autocast = false;  ///< Most modules with weights ran outside it.
   std::optional<DType> backward_dtype;
-  std::set<DType> casts;  ///< What some module casts a tensor down to.
+  /// What a module casts a tensor down to, and the first module that does.
+  std::map<DType, std::string> casts;
   std::set<DType> backward_casts;
   std::optional<double> fp8_calls;  ///< How many of one rank's calls cast to FP8.
 

@@ -49,6 +49,14 @@ std::optional<double> read_number(const Table::Column* column, std::size_t row) 
   return number;
 }
 
+DType read_twin_dtype(const Table::Column* column, std::size_t row) {
+  const std::string_view text = column != nullptr ? column->text(row) : "";
+  const auto dtype = text.empty() ? DType::f64 : parse_dtype(text);
+  if (!dtype || !is_floating(*dtype))
+    throw Failure(fmt::format("'{}' is no floating-point dtype", text.substr(0, 200)));
+  return *dtype;
+}
+
 Header read_header(const hdf5::Object& root, const Table& facts, const Table& axes) {
   const auto count = [&](const std::string& attribute) {
     const auto value = root.attribute(attribute);
@@ -101,6 +109,9 @@ struct IndexReader {
   const Table::Column& missing = index.texts("missing");
   const Table::Column* scale = index.find("scale", true);
   const Table::Column* replaced = index.find("replaced", true);
+  const Table::Column* real_dtype = index.find("real_dtype", true);
+  const Table::Column* digits = index.find("digits", true);
+  const Table::Column* precision = index.find("precision", true);
   const Table::Column& offset = index.numbers("offset");
   const Table::Column& hash = index.numbers("xxh3");
   std::unordered_map<std::string_view, Layout> layouts;
@@ -125,6 +136,8 @@ struct IndexReader {
     record.missing = missing.text(row);
     record.scale = read_number(scale, row);
     record.replaced = read_number(replaced, row);
+    record.twin = {read_twin_dtype(real_dtype, row), read_twin_dtype(digits, row),
+                   read_twin_dtype(precision, row)};
     record.offset = offset.number(row);
     record.checksum = static_cast<std::uint64_t>(hash.number(row));
     check_record(record, calls);

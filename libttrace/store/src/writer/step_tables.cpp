@@ -110,6 +110,13 @@ std::string text_of(std::optional<double> number) {
   return number ? fmt::format("{}", *number) : "";
 }
 
+/// Empty for float64, so that the column takes no room in an ordinary run.
+auto twin_field(DType TwinDTypes::* field) {
+  return [field](const Record& record) {
+    return record.twin.*field == DType::f64 ? "" : to_string(record.twin.*field);
+  };
+}
+
 void write_index(hid_t file, std::span<const Record> records) {
   write_table(
       file, "index",
@@ -125,6 +132,9 @@ void write_index(hid_t file, std::span<const Record> records) {
        column("missing", records, &Record::missing),
        column("scale", records, [](const Record& r) { return text_of(r.scale); }),
        column("replaced", records, [](const Record& r) { return text_of(r.replaced); }),
+       column("real_dtype", records, twin_field(&TwinDTypes::real)),
+       column("digits", records, twin_field(&TwinDTypes::digits)),
+       column("precision", records, twin_field(&TwinDTypes::precision)),
        column("dataset", records, &Record::dataset), column("offset", records, &Record::offset),
        column("xxh3", records, &Record::checksum)});
 }

@@ -77,6 +77,7 @@ constexpr DType stored_as(DType dtype) {
 [[nodiscard]] constexpr double largest(DType dtype) { return dtype_info(dtype).largest; }
 /// The one with the larger epsilon.
 [[nodiscard]] DType coarser(DType a, DType b);
+[[nodiscard]] inline DType finer(DType a, DType b) { return coarser(a, b) == a ? b : a; }
 
 /// The relative difference between two runs' results of an FP8 matmul, when each run quantizes
 /// both operands with its own scales. One rounding's RMS is 0.21 epsilon. The operands are

@@ -28,6 +28,16 @@ struct Call {
   friend auto operator<=>(const Call&, const Call&) = default;
 };
 
+/// What exact mode knows of a tensor beside its twin, which is stored as float64.
+struct TwinDTypes {
+  DType real = DType::f64;  ///< The dtype that the job sees.
+  /// What an ordinary run would last have rounded it to: coarser than `real` after an upcast.
+  DType digits = DType::f64;
+  DType precision = DType::f64;  ///< Coarser than float64 if it may depend on a leak.
+
+  friend bool operator==(const TwinDTypes&, const TwinDTypes&) = default;
+};
+
 /// One rank's shard of a tensor, for one microbatch.
 struct Record {
   TensorId id;
@@ -43,6 +53,7 @@ struct Record {
   std::optional<double> scale;
   /// If the run continued with the reference's tensor instead: the relative error between the two.
   std::optional<double> replaced;
+  TwinDTypes twin;  ///< All float64 unless the run is in exact mode.
 
   // The writer fills these in. Records with equal values share one offset.
   std::int64_t dataset = -1;

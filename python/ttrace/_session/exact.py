@@ -1,0 +1,95 @@
+"""Exact mode's part in Python: the ways past the dispatcher that its twins cannot see."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ttrace._capture.step import source_line
+from ttrace._native import capture
+
+_twins = capture.twins
+
+
+def start() -> None:
+    """From now on collectives send twins, so all ranks must do this at the same point."""
+    _twins.start(source_line)
+
+
+@contextlib.contextmanager
+def step() -> Iterator[None]:
+    """Inside it, every floating-point tensor gets a twin."""
+    start()
+    _watch_borders()
+    if "torch._dynamo" in sys.modules:  # Compiled kernels are no ops.
+        torch.compiler.set_stance("force_eager")
+    _twins.set_inside_step(True)
+    try:
+        yield
+    finally:
+        _twins.set_inside_step(False)
+
+
+@functools.cache
+def _watch_borders() -> None:
+    """For the rest of the process, which ends with its last traced step."""
+    for name in ("tensor", "as_tensor", "asarray"):
+        _wrap(torch, name, functools.partial(_from_numbers, 0))
+    _wrap(torch.Tensor, "new_tensor", functools.partial(_from_numbers, 1))
+    _wrap(torch.Tensor, "__setitem__", _set_item)
+    _wrap(torch.Tensor, "tolist", _to_list)
+    _wrap(torch.Tensor, "data_ptr", _data_ptr)
+    _wrap(torch.Tensor, "numpy", functools.partial(_export, _twins.Export.numpy))
+    _wrap(torch.Tensor, "__reduce_ex__", functools.partial(_export, _twins.Export.pickle))
+    # These libraries' kernels have no float64, so torch is to use its own.
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    if torch.cuda.is_available():
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.backends.cuda.enable_mem_efficient_sdp(False)
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+def _from_numbers(position: int, build: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """torch rounds Python's floats before it dispatches any op. `args[position]` has them."""
+    data = args[position] if len(args) > position else kwargs.get("data", kwargs.get("obj"))
+    if isinstance(data, torch.Tensor):
+        return build(*args, **kwargs)
+    wide = {**kwargs, "dtype": torch.float64, "device": "cpu"}
+    wide.pop("copy", None)
+    return _twins.from_numbers(
+        lambda: build(*args, **kwargs), lambda: build(*args[: position + 1], **wide)
+    )
+
+
+def _set_item(set_item: Any, tensor: torch.Tensor, index: Any, value: Any) -> None:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    if is_plain and tensor.is_floating_point() and isinstance(value, (int, float)):
+        value = torch.tensor(value, dtype=tensor.dtype, device=tensor.device)
+    set_item(tensor, index, value)
+
+
+def _to_list(to_list: Any, tensor: torch.Tensor) -> Any:
+    return to_list(tensor.detach().cpu().double() if tensor.is_floating_point() else tensor)
+
+
+def _data_ptr(data_ptr: Any, tensor: torch.Tensor) -> Any:
+    _twins.note_address_taken(tensor)
+    return data_ptr(tensor)
+
+
+def _export(kind: Any, export: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    _twins.note_export(tensor, kind)
+    return export(tensor, *args, **kwargs)
