@@ -44,7 +44,7 @@ def plain_command(ranks: int, role: str, number: int) -> str:
     return f"{launcher} {shlex.quote(os.path.relpath(JOB))} {role} {number}"
 
 
-def check(address: str, folder: Path, setup: Setup, role: str, number: int) -> dict[str, Any]:
+def check(address: str, folder: Path, setup: Setup, role: str, number: int, flags: list[str]) -> dict[str, Any]:
     """Checks one candidate. Checks in one folder reuse its reference and calibration."""
 
     def command(*arguments: object) -> str:
@@ -63,11 +63,11 @@ def check(address: str, folder: Path, setup: Setup, role: str, number: int) -> d
     }
     arguments = [word for option in options.items() for word in option]
     done = subprocess.run(
-        [installed("bin/ttrace"), "check", *arguments], capture_output=True, text=True
+        [installed("bin/ttrace"), "check", *arguments, *flags], capture_output=True, text=True
     )
     if done.returncode not in (0, 1, 2) or not path.exists():
         return {"verdict": "incomparable", "findings": [], "text": done.stdout + done.stderr}
     report = json.loads(path.read_text())
     keys = ("module", "phase", "cause", "step")
     findings = [{key: finding[key] for key in keys} for finding in report["findings"]]
-    return {"verdict": report["verdict"], "findings": findings, "text": done.stdout}
+    return {"verdict": report["verdict"], "findings": findings, "exact": report["exact"], "text": done.stdout}

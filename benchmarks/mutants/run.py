@@ -45,19 +45,19 @@ class Results:
             print(f"{key}: {result['verdict']}", file=sys.stderr, flush=True)
 
 
-def judge(address: str, folder: Path, mutant: Mutant) -> dict[str, Any]:
+def judge(address: str, folder: Path, mutant: Mutant, flags: list[str]) -> dict[str, Any]:
     """The oracle's answer and ttrace's."""
     start = time.monotonic()
     change, tensor = largest_change(mutant)
     result = {"mutant": f"[{mutant.setup}] {mutant}", "change": change, "tensor": tensor}
-    result |= check(address, folder, mutant.setup, "mutant", mutant.seed)
-    if result["verdict"] == "match" and change > mutant.setup.large:
+    result |= check(address, folder, mutant.setup, "mutant", mutant.seed, flags)
+    if "Large, matched" in Outcome(mutant, result).marks():
         # Not scored. It tells a miss from a fault that 16 bits round away.
         result["own_dtype_change"] = largest_change(mutant, exact=False)[0]
     return result | {"seconds": round(time.monotonic() - start, 2)}
 
 
-def run_missing(results: Results, mutants: list[Mutant], jobs: int) -> None:
+def run_missing(results: Results, mutants: list[Mutant], jobs: int, flags: list[str]) -> None:
     """Checks each mutant that has no result yet, and its setup's correct candidate."""
     missing = [m for m in mutants if f"mutant {m.seed}" not in results.known]
     if not missing:
@@ -71,9 +71,9 @@ def run_missing(results: Results, mutants: list[Mutant], jobs: int) -> None:
                 if key in results.known or stopping.is_set():
                     continue
                 if mutant:
-                    result = judge(address, Path(folder), mutant)
+                    result = judge(address, Path(folder), mutant, flags)
                 else:
-                    result = check(address, Path(folder), setup, "correct", setup.number)
+                    result = check(address, Path(folder), setup, "correct", setup.number, flags)
                 if not stopping.is_set():  # A check that Ctrl-C cut short is no result.
                     results.add(key, result)
 
@@ -86,15 +86,15 @@ def run_missing(results: Results, mutants: list[Mutant], jobs: int) -> None:
             stopping.set()
 
 
-def show(mutant: Mutant) -> None:
+def show(mutant: Mutant, flags: list[str]) -> None:
     """Checks one mutant anew, and prints all about it."""
     setup = mutant.setup
     with fork_server() as address, tempfile.TemporaryDirectory() as folder:
-        result = judge(address, Path(folder), mutant)
+        result = judge(address, Path(folder), mutant, flags)
     print(Outcome(mutant, result))
     print("right modules:", ", ".join(f'"{name}"' for name in sorted(mutant.right_modules)))
     print("true causes:", ", ".join(sorted(mutant.true_causes)))
-    print(f"\nttrace check --steps {setup.window} \\")
+    print("\nttrace check", *flags, f"--steps {setup.window} \\")
     print(f'    --reference "{plain_command(1, "reference", setup.number)}" \\')
     print(f'    --candidate "{plain_command(setup.ranks, "mutant", mutant.seed)}"\n')
     print(result["text"], end="")
@@ -108,9 +108,10 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=1, help="how many checks run at a time")
     parser.add_argument("--show", type=int, metavar="SEED", help="check and explain one mutant")
+    parser.add_argument("--exact", dest="flags", action="append_const", const="--exact", default=[], help="check in exact mode")
     a = parser.parse_args()
     if a.show is not None:
-        show(draw_mutant(a.show))
+        show(draw_mutant(a.show), a.flags)
         return 0
     if a.results is None:
         parser.error("give a file for the results, or --show")
@@ -118,7 +119,7 @@ def main() -> int:
         parser.error("--count and --jobs must be at least 1")
     mutants = [draw_mutant(seed) for seed in range(a.first_seed, a.first_seed + a.count)]
     results = Results(a.results)
-    run_missing(results, mutants, a.jobs)
+    run_missing(results, mutants, a.jobs, a.flags)
     outcomes = [Outcome(m, results.known[f"mutant {m.seed}"]) for m in mutants]
     correct = {m.setup: results.known[f"correct {m.setup.number}"] for m in mutants}
     return 0 if print_scores(outcomes, correct) else 1

@@ -9,6 +9,7 @@ from mutant import Mutant
 from setups import Setup
 
 RIGHT_MODULE, FALSE_CAUSE = 0.95, 0.02
+LARGE_IF_EXACT = 1e-10  # Above the oracle's own round-off, every change must show in exact mode.
 COLUMNS = (
     "Mutants",
     "Large",
@@ -31,7 +32,7 @@ class Outcome:
     def marks(self) -> set[str]:
         """The columns that count it, and "Wrong module". Only the first finding is scored."""
         mutant, result = self.mutant, self.result
-        large = result["change"] > mutant.setup.large
+        large = result["change"] > (LARGE_IF_EXACT if result.get("exact") else mutant.setup.large)
         marks = {
             "Mutants": True,
             "Large": large,

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import capture_cost
 import compare_speed
+import exact_cost
 import kernel_speed
 import mpi_split
 import scaling
@@ -23,6 +24,7 @@ PARTS = {
     "kernel": kernel_speed.measure,
     "capture": capture_cost.measure_step,
     "small": capture_cost.measure_small_tensors,
+    "exact": exact_cost.measure,
 }
 ON_REQUEST = {"gpu": capture_cost.measure_step_on_gpu}
 

@@ -56,8 +56,7 @@ constexpr Sentence kSentences[] = {
     {"coarser-state", "{tensor} is {candidate}, and {reference} in the reference", "state that lasts is kept in a lower precision, and loses small changes in every step; waive this finding if that is intended"},
     {"off-formula", "the [{candidate}candidate|reference]'s [{state}optimizer state|update] is not what {formula} makes of its own gradient, in {misfits} of {count} elements\nthe [{candidate}reference|candidate]'s is", "the optimizer computes something else than its settings say"},
     {"changed-after-update", "on {ranks}, the step ends with other values than the optimizer left; the reference's does not", "the update does not reach the model, or the weight is changed after it"},
-    {"coarser-digits", "{tensor} has passed through {candidate}, and the reference's only through {reference}", "it is computed, sent or kept in a lower precision; waive this finding if that is intended"},
-    {"coarser-cast", "it casts a tensor to {dtype}, which neither the reference nor the rest of the model computes in", "a part of it runs in a lower precision; waive this finding if that is intended"},
+    {"coarser-digits", "in an ordinary run, {tensor} passes through {candidate}, and the reference's only through {reference}", "it is computed, sent or kept in a lower precision; waive this finding if that is intended"},
     {"stale-cast", "step {step} uses a cast of its weights that was made before their last update[, and so do {more} more modules]", "the cast is cached across steps, as when one autocast region encloses the whole loop"},
 
     // Causes of a tensor's difference.

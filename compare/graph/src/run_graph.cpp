@@ -62,6 +62,21 @@ int RunGraph::producer_of(const Tensor& tensor) const {
   return own ? tensor.call : call(tensor.call).parent;
 }
 
+bool RunGraph::is_table(const Tensor& tensor) const {
+  if (tensor.id.role != Role::output || tensor.call < 0) return false;
+  const CallNode& node = call(tensor.call);
+  const auto brings_error = [](const Tensor* other) {
+    return is_backward(other->id.role) ||
+           (other->id.role == Role::input && is_floating(other->dtype()));
+  };
+  const auto is_own_weight = [&](const Tensor* other) {
+    return other->id.role == Role::weight && other->id.module == node.module;
+  };
+  return node.children.empty() && node.parent >= 0 &&
+         std::ranges::none_of(node.tensors, brings_error) &&
+         std::ranges::none_of(order_, is_own_weight);
+}
+
 std::set<std::string> RunGraph::modules_with_weights() const {
   std::set<std::string> modules;
   for (const Tensor* tensor : order_) {

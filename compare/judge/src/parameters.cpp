@@ -174,6 +174,10 @@ std::optional<NotJudged> ParameterJudge::judge(TensorResult& result) {
     case Role::master: judge_master(result); break;
     case Role::state: {
       const Statistics* gradient = state_.results.statistics(result.id(), Role::gradient);
+      // A gradient whose terms cancel, as a key bias's do, leaves the state nothing but round-off.
+      if (tolerances.allowances.is_exact() && gradient != nullptr && gradient->error <= kExactTolerance &&
+          gradient->difference_norm > gradient->reference_norm / 100)
+        return NotJudged{Status::excused, Evidence{"update-of-noise"}};
       compare(result,
               tolerances.computed(result.tensor(), Allowances::state_amplification(gradient),
                                   Allowances::state_noise(gradient)));

@@ -27,23 +27,6 @@ std::int64_t longest_sum(const RunGraph& graph, const Batches& batches) {
   return longest;
 }
 
-/// A table of positions or angles is made from integers alone, and no gradient comes back to it.
-/// So the rest of the model's round-off never reaches it.
-bool is_table(const RunGraph& graph, const Tensor& tensor) {
-  if (tensor.id.role != Role::output || tensor.call < 0) return false;
-  const CallNode& call = graph.call(tensor.call);
-  const auto brings_error = [](const Tensor* other) {
-    return is_backward(other->id.role) ||
-           (other->id.role == Role::input && is_floating(other->dtype()));
-  };
-  const auto is_own_weight = [&](const Tensor* other) {
-    return other->id.role == Role::weight && other->id.module == call.module;
-  };
-  return call.children.empty() && call.parent >= 0 &&
-         std::ranges::none_of(call.tensors, brings_error) &&
-         std::ranges::none_of(graph.tensors(), is_own_weight);
-}
-
 }  // namespace
 
 Tolerances::Tolerances(const RunGraph& reference, const Batches& batches, const NoiseModel& model,
@@ -113,7 +96,7 @@ ToleranceOf Tolerances::computed(const Tensor& tensor, double amplification,
   if (!is_floating(tensor.dtype())) return fixed_tolerance(0);
   const Role role = tensor.id.role;
   NoiseParameters path = path_to(tensor);
-  const auto own = is_table(*reference_, tensor) ? allowances.table_dtype(tensor) : std::nullopt;
+  const auto own = reference_->is_table(tensor) ? allowances.table_dtype(tensor) : std::nullopt;
   if (own && epsilon(*own) < epsilon(path.dtype))
     path = {.dtype = *own, .depth = 2, .reduction = path.reduction};
   if (allowances.is_exact()) {

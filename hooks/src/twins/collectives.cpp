@@ -12,7 +12,7 @@ class Collective : public Transfer {
  public:
   /// `sent` has the twins that the backend reads, and keeps them alive.
   Collective(TwinCall call, torch::jit::Stack sent, WorkPointer work)
-      : call_(std::move(call)), sent_(std::move(sent)), work_(std::move(work)) {}
+      : call_(std::move(call)), sent_(std::move(sent)), work_(std::move(work)), lineage_(call_.lineage()) {}
 
   [[nodiscard]] const TwinCall& call() const { return call_; }
   [[nodiscard]] c10d::Work& work() const { return *work_; }
@@ -30,10 +30,10 @@ class Collective : public Transfer {
       const RealOpsGuard real_ops;
       TwinStore& store = call_.store;
       for (const auto& [real, wide] : call_.written) {
-        if (is_narrow(real) && real.sizes() == wide.sizes()) store.round_back(real, wide);
+        if (is_narrow(real) && real.sizes() == wide.sizes()) store.round_back(real, wide, {.lineage = lineage_});
         store.end_transfer(real, this);
         // Such as a broadcast of the starting weights.
-        if (!store.inside_step && is_narrow(real)) store.forget_if_plain(real);
+        if (!store.is_inside_step() && is_narrow(real)) store.forget_if_plain(real);
       }
     });
   }
@@ -42,6 +42,7 @@ class Collective : public Transfer {
   TwinCall call_;
   torch::jit::Stack sent_;
   WorkPointer work_;
+  DType lineage_;
   std::once_flag finished_;
 };
 
@@ -110,7 +111,6 @@ torch::jit::Stack run_collective(TwinCall call) {
   const auto flag = call.op.schema().argumentIndexWithName("async_op");
   const bool is_done = !work && flag && !call.arguments.at(*flag).toBool();
 
-  call.arguments.clear();
   const auto collective = std::make_shared<Collective>(std::move(call), std::move(wide), work);
   for (const Written& written : collective->call().written)
     collective->call().store.begin_transfer(written.real, collective);

@@ -99,8 +99,8 @@ std::optional<OpTraits> traits_of(const c10::OperatorHandle& op) {
   traits.is_pointwise = op.hasTag(at::Tag::pointwise);
   traits.keeps_dtype = std::ranges::count(traits.uses, Use::dtype) == 0 &&
                        (traits.is_pointwise || is_one_of(name, {"mm", "bmm", "addmm", "baddbmm"}));
-  traits.copies = is_one_of(name, {"copy_", "_to_copy", "clone", "cat", "stack", "_foreach_copy_",
-                                   "mul", "mul_", "div", "div_"});
+  traits.rescales = is_one_of(name, {"mul", "mul_", "div", "div_", "_foreach_mul_", "_foreach_div_"});
+  traits.copies = traits.rescales || is_one_of(name, {"copy_", "_to_copy", "clone", "cat", "stack", "_foreach_copy_"});
 
   if (name == "lift_fresh") {
     traits.kind = OpTraits::Kind::lifts;

@@ -32,8 +32,9 @@ struct OpTraits {
   bool is_pointwise = false;
   /// Floating-point arguments of one dtype give that dtype, with strides that do not depend on it.
   bool keeps_dtype = false;
-  /// It moves or rescales values, and so gives them no more digits than they had.
+  /// It moves values, and so gives them no more digits than they had.
   bool copies = false;
+  bool rescales = false;  ///< It counts as a copy if its second operand is one number.
   /// Where a factory has its `dtype`, which `layout` and `device` follow.
   std::optional<std::size_t> options;
   /// Where a fused op has its dropout rate. With a rate of 0 it draws nothing.

@@ -1,4 +1,7 @@
 // Runs an ATen op on twins.
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
+
 #include <algorithm>
 
 #include "ttrace/op_observer.h"
@@ -9,15 +12,6 @@ namespace {
 
 using torch::jit::Stack;
 using Use = OpTraits::Use;
-
-std::vector<at::Tensor> tensors_used(const TwinCall& call, std::initializer_list<Use> uses) {
-  std::vector<at::Tensor> found;
-  for (std::size_t i = 0; i < call.arguments.size(); ++i) {
-    if (std::ranges::count(uses, call.traits.uses[i]) > 0)
-      std::ranges::move(tensors_in({&call.arguments[i], 1}), std::back_inserter(found));
-  }
-  return found;
-}
 
 /// A Python number that torch has put into a tensor. It has no say in the result's dtype.
 bool is_number(const at::Tensor& tensor) {
@@ -40,13 +34,14 @@ std::optional<at::ScalarType> known_result_type(const TwinCall& call) {
 /// For an op that copies: the digits of its `index`th source, or the most that any has.
 DType copied_digits(const TwinCall& call, std::size_t index) {
   if (!call.traits.copies) return DType::f64;
-  auto sources = tensors_used(call, {Use::read, Use::updated});
-  const bool scales = call.traits.is_pointwise && call.traits.name != "aten::clone";
-  if (scales && sources.size() == 2 && sources.back().dim() == 0) sources.pop_back();
-  if (sources.empty() || (scales && sources.size() > 1)) return DType::f64;
-  if (call.written.size() > 1) sources = {sources.at(index)};
+  auto sources = call.tensors({Use::read, Use::updated});
+  if (call.traits.rescales && sources.size() > 1 && sources.back().dim() == 0) sources.pop_back();
+  const std::size_t results = std::max<std::size_t>(call.written.size(), 1);
+  if (sources.empty() || ((call.traits.rescales || results > 1) && sources.size() != results))
+    return DType::f64;
+  if (results > 1) sources = {sources[index]};
   const auto digits = [&](const at::Tensor& source) {
-    return is_narrow(source) ? call.store.digits(source) : DType::f64;
+    return is_narrow(source) ? call.store.roundings(source).digits : DType::f64;
   };
   return digits(*std::ranges::min_element(
       sources, {}, [&](const at::Tensor& source) { return epsilon(digits(source)); }));
@@ -67,6 +62,25 @@ void ask_for_float64(const TwinCall& call, Stack& wide, const Stack& real_result
   }
 }
 
+/// One product for each group. A 2-d operand is cut into the groups at the given ends.
+at::Tensor grouped_product(const at::Tensor& a, const at::Tensor& b, const c10::IValue& ends) {
+  if (ends.isNone()) return a.bmm(b);
+  const at::Tensor cuts = ends.toTensor().to(at::kCPU, at::kLong);
+  const auto groups = [&](const at::Tensor& operand, int dim) {
+    return operand.dim() == 3 ? operand.unbind() : operand.tensor_split(cuts, dim);
+  };
+  const bool sums = a.dim() == 2 && b.dim() == 2;
+  const auto lefts = groups(a, sums ? 1 : 0);
+  const auto rights = groups(b, sums ? 0 : 1);
+  std::vector<at::Tensor> products;
+  for (std::int64_t i = 0; i < cuts.numel(); ++i) products.push_back(lefts[i].mm(rights[i]));
+  if (sums) return at::stack(products);
+  // What lies past the last end belongs to no group.
+  products.push_back(a.dim() == 2 ? a.new_zeros({lefts.back().size(0), b.size(2)})
+                                  : a.new_zeros({a.size(1), rights.back().size(1)}));
+  return at::cat(products, a.dim() == 2 ? 0 : 1);
+}
+
 /// The few ops that cannot simply be handed float64 are spelled out.
 Stack run_wide(const TwinCall& call, Stack wide, const Stack& real_results) {
   const std::string& name = call.traits.name;
@@ -75,6 +89,8 @@ Stack run_wide(const TwinCall& call, Stack wide, const Stack& real_results) {
     const at::Tensor product = scaled(0).mm(scaled(1));
     return {wide[4].isNone() ? product : product.add(wide[4].toTensor())};
   }
+  if (name == "aten::_grouped_mm" && wide[3].isNone())
+    return {grouped_product(wide[0].toTensor(), wide[1].toTensor(), wide[2])};
   if (name == "aten::native_dropout" && call.written.empty()) {
     const double rate = wide[2].isBool() && !wide[2].toBool() ? 0 : wide[1].toDouble();
     const at::Tensor& mask = real_results.at(1).toTensor();
@@ -86,7 +102,7 @@ Stack run_wide(const TwinCall& call, Stack wide, const Stack& real_results) {
 
 /// Finishes an op that ran on the real tensors alone.
 void widen_written(const TwinCall& call, std::initializer_list<Use> uses) {
-  for (const at::Tensor& tensor : tensors_used(call, uses)) {
+  for (const at::Tensor& tensor : call.tensors(uses)) {
     if (is_narrow(tensor)) call.store.widen(tensor);
   }
 }
@@ -107,7 +123,7 @@ Stack draw(const TwinCall& call) {
   const std::string& name = call.traits.name;
   const auto has_twin = [&](const at::Tensor& t) { return is_narrow(t) && call.store.has_twin(t); };
   if (!name.starts_with("aten::bernoulli") && !name.ends_with("nomial") && name != "aten::poisson" &&
-      std::ranges::any_of(tensors_used(call, {Use::read}), has_twin))
+      std::ranges::any_of(call.tensors({Use::read}), has_twin))
     add_op_leak(call, results);
   return results;
 }
@@ -122,34 +138,31 @@ Stack allocate(const TwinCall& call) {
   return results;
 }
 
-/// Python's floats are rounded before any op sees them, unless they are short, as 0 and 0.5 are.
-/// A tensor over NumPy's memory, which cannot be resized, has the values that it had there.
+/// Python's floats are rounded before any op sees them. A tensor over NumPy's memory, which cannot
+/// be resized, has the values that it had there.
 Stack lift(const TwinCall& call) {
   const at::Tensor& tensor = call.arguments.front().toTensor();
-  if (is_narrow(tensor) && tensor.storage().resizable() && tensor.is_floating_point()) {
-    const at::Tensor values = tensor.to(at::kDouble).nan_to_num(0, 0, 0).mul(16);
-    if (!values.equal(values.round().clamp(-4096, 4096)))
-      call.store.add_leak({Leak::Kind::numbers, value_dtype(tensor)});
-  }
+  if (is_narrow(tensor) && tensor.storage().resizable() && !are_short(tensor))
+    call.store.add_leak({Leak::Kind::numbers, value_dtype(tensor)});
   return call.run(call.arguments);
 }
 
 /// A new result of the op on twins, as the job is to get it.
 c10::IValue real_result(const TwinCall& call, const c10::IValue& wide, const c10::IValue& real,
-                        std::optional<at::ScalarType> type, DType digits) {
+                        std::optional<at::ScalarType> type, Roundings sources) {
   const auto arguments = tensors_in(call.arguments);
   if (real.isTensor() && (!real.toTensor().defined() || !wide.toTensor().defined())) return real;
   const auto reals = tensors_in({&real, 1});
   std::size_t next = 0;
   return map_tensors(wide, [&](const at::Tensor& values) {
-    if (type) return values.scalar_type() == at::kDouble ? call.store.adopt(values, *type, {}, digits) : values;
+    if (type) return values.scalar_type() == at::kDouble ? call.store.adopt(values, *type, {}, sources) : values;
     const at::Tensor& like = reals.at(next++);
     const auto is_alias = [&](const at::Tensor& argument) { return like.is_alias_of(argument); };
     if (!is_dense(like) || std::ranges::any_of(arguments, is_alias)) return like;
     if (!is_narrow(like)) return values.to(like.scalar_type());
     if (is_narrow(values)) add_op_leak(call, {values});
     const auto wanted = wide_type(like.scalar_type());
-    return call.store.adopt(values.to(wanted), like.scalar_type(), like, digits);
+    return call.store.adopt(values.to(wanted), like.scalar_type(), like, sources);
   });
 }
 
@@ -163,9 +176,10 @@ Stack compute(TwinCall& call) {
   if (!has_narrow && (!call.traits.has_new_results || std::ranges::none_of(tensors_in(real), is_narrow)))
     return real;
 
-  std::vector<DType> digits;
+  const DType lineage = call.lineage();
+  std::vector<Roundings> sources;
   for (std::size_t i = 0; i < std::max<std::size_t>(call.written.size(), 1); ++i)
-    digits.push_back(copied_digits(call, i));
+    sources.push_back({copied_digits(call, i), lineage});
   Stack results;
   try {
     ask_for_float64(call, wide, real);
@@ -178,13 +192,13 @@ Stack compute(TwinCall& call) {
     return results;
   }
   for (std::size_t i = 0; i < call.written.size(); ++i)
-    call.store.round_back(call.written[i].real, call.written[i].wide, digits[i]);
+    call.store.round_back(call.written[i].real, call.written[i].wide, sources[i]);
   widen_written(call, {Use::real});
   const auto& returns = call.op.schema().returns();
   for (std::size_t i = 0; i < results.size(); ++i) {
     results[i] = returns[i].alias_info() != nullptr || !call.traits.has_new_results
                      ? call.with_real_tensors(results[i])
-                     : real_result(call, results[i], type ? c10::IValue() : real[i], type, digits[0]);
+                     : real_result(call, results[i], type ? c10::IValue() : real[i], type, sources[0]);
   }
   return results;
 }
@@ -199,15 +213,15 @@ Stack run_op(TwinCall call) {
     // The ops inside a sparse kernel get twins, and its own writes show as a leak.
     {
       const RealOpsGuard real_ops;
-      for (const at::Tensor& tensor : tensors_used(call, {Use::updated})) {
-        if (call.store.inside_step && is_narrow(tensor)) std::ignore = call.store.target(tensor);
+      for (const at::Tensor& tensor : call.tensors({Use::updated})) {
+        if (call.store.is_inside_step() && is_narrow(tensor)) std::ignore = call.store.target(tensor);
       }
     }
     return call.run(std::move(call.arguments));
   }
   const RealOpsGuard real_ops;
   const auto has_twin = [&](const at::Tensor& tensor) { return call.store.has_twin(tensor); };
-  if (!call.store.inside_step && std::ranges::none_of(tensors, has_twin))
+  if (!call.store.is_inside_step() && std::ranges::none_of(tensors, has_twin))
     return call.run(std::move(call.arguments));
   if (traits.kind == allocates) return allocate(call);
   if (traits.kind == lifts) return lift(call);

@@ -13,6 +13,23 @@ c10::IValue map_tensors(const c10::IValue& value,
   return list;
 }
 
+std::vector<at::Tensor> TwinCall::tensors(std::initializer_list<OpTraits::Use> uses) const {
+  std::vector<at::Tensor> found;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (std::ranges::count(uses, traits.uses[i]) > 0)
+      std::ranges::move(tensors_in({&arguments[i], 1}), std::back_inserter(found));
+  }
+  return found;
+}
+
+DType TwinCall::lineage() const {
+  DType coarsest = DType::f32;
+  for (const at::Tensor& tensor : tensors({OpTraits::Use::read, OpTraits::Use::updated})) {
+    if (is_narrow(tensor)) coarsest = coarser(coarsest, store.roundings(tensor).lineage);
+  }
+  return coarsest;
+}
+
 torch::jit::Stack TwinCall::wide_arguments() {
   using enum OpTraits::Use;
   torch::jit::Stack wide = arguments;

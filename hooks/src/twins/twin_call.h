@@ -25,8 +25,11 @@ struct TwinCall {
     op.redispatchBoxed(keys, &with);
     return with;
   }
+  [[nodiscard]] std::vector<at::Tensor> tensors(std::initializer_list<OpTraits::Use> uses) const;
   /// The arguments with twins in place of their tensors.
   [[nodiscard]] torch::jit::Stack wide_arguments();
+  /// The coarsest of the tensors that it reads.
+  [[nodiscard]] DType lineage() const;
   /// A result with the real tensors in place of those in `written`.
   [[nodiscard]] c10::IValue with_real_tensors(const c10::IValue& result) const;
 };

@@ -76,11 +76,13 @@ at::Tensor stale_elements(const at::Tensor& real, const at::Tensor& wide) {
   return stale.any().item<bool>() ? stale : at::Tensor();
 }
 
-/// Gives those elements of the twin the real values, and returns whether there were any.
+/// Gives those elements of the twin the real values, and returns whether that may have cost digits.
 bool repair(const at::Tensor& real, const at::Tensor& wide) {
   const at::Tensor stale = stale_elements(real, wide);
-  if (stale.defined()) wide.copy_(real.to(wide.scalar_type()).where(stale, wide));
-  return stale.defined();
+  if (!stale.defined()) return false;
+  const at::Tensor values = real.to(wide.scalar_type());
+  wide.copy_(values.where(stale, wide));
+  return !are_short(values);
 }
 
 }  // namespace
@@ -111,6 +113,12 @@ bool is_narrow(const at::Tensor& tensor) {
 
 DType value_dtype(const at::Tensor& real) {
   return dtype_of(c10::toRealValueType(real.scalar_type())).value_or(DType::f64);
+}
+
+bool are_short(const at::Tensor& values) {
+  if (values.is_complex()) return false;
+  const at::Tensor sixteenths = values.to(at::kDouble).nan_to_num(0, 0, 0).mul_(16);
+  return sixteenths.equal(sixteenths.round().clamp_(-4096, 4096));
 }
 
 TwinStore::Key TwinStore::key_of(const at::Tensor& real) {
@@ -192,7 +200,7 @@ at::Tensor TwinStore::read(const at::Tensor& real, std::string_view op) {
     add_leak({Leak::Kind::bytes, other, std::string(op)});
   if (!narrow) return real;
   // Memory that torch does not own, such as a mapped data set, is widened only as far as it is read.
-  return inside_step && real.storage().resizable() ? target(real)
+  return inside_step_ && real.storage().resizable() ? target(real)
                                                    : real.to(wide_type(real.scalar_type()));
 }
 
@@ -208,18 +216,18 @@ void TwinStore::verify(const at::Tensor& real, const at::Tensor& wide, std::stri
   add_leak(std::move(leak));
 }
 
-void TwinStore::round_back(const at::Tensor& real, const at::Tensor& wide, DType digits) {
+void TwinStore::round_back(const at::Tensor& real, const at::Tensor& wide, Roundings sources) {
   if (real.sizes() != wide.sizes()) {
     const std::int64_t parts = real.is_complex() ? 2 : 1;
     real.resize_({(extent_of(wide).end / parts) - real.storage_offset()});
     real.as_strided_(wide.sizes(), wide.strides());
   }
   without_repeats(real).copy_(without_repeats(wide));
-  set_digits(real, digits);
+  note_roundings(real, wide, sources);
 }
 
 at::Tensor TwinStore::adopt(const at::Tensor& wide, at::ScalarType type, const at::Tensor& like,
-                            DType digits) {
+Roundings sources) {
   at::Tensor real = like;
   if (!like.defined() || like.sizes() != wide.sizes()) {
     const at::Tensor values = whole_storage(wide).to(c10::toRealValueType(type));
@@ -236,7 +244,7 @@ at::Tensor TwinStore::adopt(const at::Tensor& wide, at::ScalarType type, const a
   } else {
     without_repeats(target(real)).copy_(alike ? without_repeats(wide) : wide);
   }
-  set_digits(real, digits);
+  note_roundings(real, wide, sources);
   return real;
 }
 
@@ -244,7 +252,7 @@ void TwinStore::widen(const at::Tensor& real) {
   const bool had_twin = bool(find(real));
   const at::Tensor wide = target(real);
   if (had_twin) without_repeats(wide).copy_(without_repeats(real));
-  set_digits(real, DType::f64);
+  note_roundings(real, wide, {});
 }
 
 void TwinStore::forget_if_plain(const at::Tensor& real) {
@@ -282,25 +290,38 @@ bool TwinStore::is_in_flight(const at::Tensor& real) {
   return !std::ranges::all_of(writers, &Transfer::try_finish);
 }
 
-void TwinStore::set_digits(const at::Tensor& real, DType digits) {
+void TwinStore::note_roundings(const at::Tensor& real, const at::Tensor& wide, Roundings sources) {
+  const DType own = value_dtype(real);
+  // A mask loses nothing in any dtype.
+  if (epsilon(own) > epsilon(sources.lineage) && !wide.equal(real.to(wide.scalar_type())))
+    sources.lineage = own;
   const Slice written = extent_of(real);
   const std::scoped_lock lock(mutex_);
   const auto found = twins_.find(key_of(real));
   if (found == twins_.end()) return;
-  auto& parts = found->second.coarse_parts;
-  std::erase_if(parts, [&](const auto& part) { return overlap(part.first, written); });
-  if (epsilon(digits) > epsilon(value_dtype(real))) parts.emplace_back(written, digits);
+  Twin& twin = found->second;
+  twin.lineage = coarser(twin.lineage, sources.lineage);
+  std::erase_if(twin.coarse_parts, [&](const auto& part) { return overlap(part.first, written); });
+  if (epsilon(sources.digits) > epsilon(own)) twin.coarse_parts.emplace_back(written, sources.digits);
 }
 
-DType TwinStore::digits(const at::Tensor& real) const {
+Roundings TwinStore::roundings(const at::Tensor& real) const {
+  Roundings known{.digits = value_dtype(real)};
   const Slice read = extent_of(real);
   const std::scoped_lock lock(mutex_);
   if (const auto found = twins_.find(key_of(real)); found != twins_.end()) {
+    known.lineage = found->second.lineage;
     for (const auto& [part, dtype] : found->second.coarse_parts) {
-      if (part.begin <= read.begin && read.end <= part.end) return dtype;
+      if (part.begin <= read.begin && read.end <= part.end) known.digits = dtype;
     }
   }
-  return value_dtype(real);
+  return known;
+}
+
+void TwinStore::set_inside_step(bool inside) {
+  inside_step_ = inside;
+  const std::scoped_lock lock(mutex_);
+  for (auto& [key, twin] : twins_) twin.lineage = DType::f32;
 }
 
 void TwinStore::set_origin(const at::Tensor& real) {

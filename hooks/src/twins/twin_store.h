@@ -33,6 +33,15 @@ class RealOpsGuard {
 /// The dtype of a narrow tensor's real and imaginary parts.
 [[nodiscard]] DType value_dtype(const at::Tensor& real);
 
+/// Whether all finite values are as short as 0, 0.5 and 100 are. Rounding has not changed those.
+[[nodiscard]] bool are_short(const at::Tensor& values);
+
+/// The roundings that an ordinary run would have made on the way to some values.
+struct Roundings {
+  DType digits = DType::f64;   ///< The last one, if they have only been copied since.
+  DType lineage = DType::f32;  ///< The coarsest in this step.
+};
+
 /// A collective that writes to twins. Their real tensors are behind until it has finished.
 class Transfer {
  public:
@@ -51,7 +60,8 @@ class TwinStore {
  public:
   explicit TwinStore(SourceLine source_line) : source_line_(std::move(source_line)) {}
 
-  std::atomic<bool> inside_step = false;
+  [[nodiscard]] bool is_inside_step() const { return inside_step_; }
+  void set_inside_step(bool inside);
 
   /// Whether the tensor's storage has a twin, of any dtype.
   [[nodiscard]] bool has_twin(const at::Tensor& tensor) const;
@@ -63,12 +73,12 @@ class TwinStore {
   [[nodiscard]] at::Tensor target(const at::Tensor& real);
 
   /// Rounds the twin that an op has written into the real tensor, which it resizes if need be.
-  /// `digits` is for a copy: what its source would have been rounded to in an ordinary run.
-  void round_back(const at::Tensor& real, const at::Tensor& wide, DType digits = DType::f64);
+  /// `sources` are the roundings of what it was computed from.
+  void round_back(const at::Tensor& real, const at::Tensor& wide, Roundings sources = {});
   /// A real tensor for an op's new result, which becomes its twin. It is `like` if that has the
   /// right sizes, and otherwise a new one of its dtype.
   [[nodiscard]] at::Tensor adopt(const at::Tensor& wide, at::ScalarType type,
-                                 const at::Tensor& like = {}, DType digits = DType::f64);
+                                 const at::Tensor& like = {}, Roundings sources = {});
   /// Gives the twin the real tensor's values.
   void widen(const at::Tensor& real);
   /// Drops a twin that has no more digits than its real storage, and no transfer under way.
@@ -77,8 +87,7 @@ class TwinStore {
   void begin_transfer(const at::Tensor& real, const std::shared_ptr<Transfer>& transfer);
   void end_transfer(const at::Tensor& real, const Transfer* transfer);
 
-  /// The dtype that an ordinary run would last have rounded these values to.
-  [[nodiscard]] DType digits(const at::Tensor& real) const;
+  [[nodiscard]] Roundings roundings(const at::Tensor& real) const;
   /// The coarsest dtype of the storage's twins. Float64 if it has none.
   [[nodiscard]] DType twinned_dtype(const at::Tensor& tensor) const;
   /// Makes the current line the one to report if the storage turns out to have been written.
@@ -96,7 +105,8 @@ class TwinStore {
     c10::Storage wide;
     const void* address = nullptr;  ///< Of the real values, when the twin was last fitted to them.
     std::string origin;
-    std::vector<std::pair<Slice, DType>> coarse_parts;
+    DType lineage = DType::f32;
+    std::vector<std::pair<Slice, DType>> coarse_parts;  ///< With fewer digits than their dtype.
     std::vector<std::pair<Slice, std::shared_ptr<Transfer>>> transfers;
   };
 
@@ -107,11 +117,12 @@ class TwinStore {
   /// Undefined if there is none.
   [[nodiscard]] c10::Storage find(const at::Tensor& real);
   void insert(const at::Tensor& real, c10::Storage wide);
-  void set_digits(const at::Tensor& real, DType digits);
+  void note_roundings(const at::Tensor& real, const at::Tensor& wide, Roundings sources);
   [[nodiscard]] bool is_in_flight(const at::Tensor& real);
   void verify(const at::Tensor& real, const at::Tensor& wide, std::string_view op);
 
   SourceLine source_line_;
+  std::atomic<bool> inside_step_ = false;
   mutable std::mutex mutex_;
   std::map<Key, Twin> twins_;
   /// What has been inserted since dead storages' twins were last freed, and what was left then.

@@ -74,7 +74,7 @@ void start(SourceLine source_line) {
 }
 
 void set_inside_step(bool inside) {
-  if (TwinStore* store = active_store) store->inside_step = inside;
+  if (TwinStore* store = active_store) store->set_inside_step(inside);
 }
 
 ExactValues values_of(const at::Tensor& tensor) {
@@ -82,13 +82,14 @@ ExactValues values_of(const at::Tensor& tensor) {
   if (store == nullptr || !is_narrow(tensor)) return {tensor};
   const RealOpsGuard real_ops;
   std::ignore = store->target(tensor);
-  return {store->read(tensor, ""), {.real = value_dtype(tensor), .digits = store->digits(tensor)}};
+  const auto [digits, lineage] = store->roundings(tensor);
+  return {store->read(tensor, ""), {.real = value_dtype(tensor), .digits = digits, .lineage = lineage}};
 }
 
 at::Tensor from_numbers(const std::function<at::Tensor()>& make,
                         const std::function<at::Tensor()>& make_in_float64) {
   TwinStore* store = active_store;
-  if (store == nullptr || !store->inside_step) return make();
+  if (store == nullptr || !store->is_inside_step()) return make();
   at::Tensor real;
   {
     const c10::impl::ExcludeDispatchKeyGuard without_twins(RealOpsGuard::kFlag);
@@ -115,7 +116,7 @@ void note_export(const at::Tensor& tensor, Leak::Kind kind) {
 
 void note_address_taken(const at::Tensor& tensor) {
   TwinStore* store = active_store;
-  if (store == nullptr || !store->inside_step || !is_narrow(tensor)) return;
+  if (store == nullptr || !store->is_inside_step() || !is_narrow(tensor)) return;
   const RealOpsGuard real_ops;
   if (tensor.storage().resizable()) std::ignore = store->target(tensor);
   store->set_origin(tensor);

@@ -85,7 +85,7 @@ void RunInfo::read_fact(const std::string& key, const std::string& value) {
   if (head == "arithmetic" && value == "partial") has_partial_autocast = true;
   if (key == "start_state") has_start_state = true;
   if (key == "backward_format") backward_dtype = parse_dtype(value);
-  if (head == "cast" && dtype) casts[*dtype] = value == "<model>" ? "" : value;
+  if (head == "cast" && dtype) casts.insert(*dtype);
   if (head == "backward_cast" && dtype) backward_casts.insert(*dtype);
   if (head == "kink") kinks.insert(name);
   if (head == "kink" && value == "elementwise") elementwise_kinks.insert(name);

@@ -100,6 +100,9 @@ class RunGraph {
   }
   /// The call whose own code made an activation; -1 for the code around the model.
   [[nodiscard]] int producer_of(const Tensor& tensor) const;
+  /// A table of positions or angles is made from integers alone, and no gradient comes back to it.
+  /// So the rest of the model's round-off never reaches it.
+  [[nodiscard]] bool is_table(const Tensor& tensor) const;
   /// The modules that have a weight, and all their ancestors.
   [[nodiscard]] std::set<std::string> modules_with_weights() const;
 

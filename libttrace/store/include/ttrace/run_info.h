@@ -85,8 +85,7 @@ class RunInfo {
   std::set<DType> matmul_dtypes;      ///< Under autocast or TF32.
   bool has_partial_autocast = false;  ///< Most modules with weights ran outside it.
   std::optional<DType> backward_dtype;
-  /// What a module casts a tensor down to, and the first module that does.
-  std::map<DType, std::string> casts;
+  std::set<DType> casts;  ///< What some module casts a tensor down to.
   std::set<DType> backward_casts;
   std::optional<double> fp8_calls;  ///< How many of one rank's calls cast to FP8.
 

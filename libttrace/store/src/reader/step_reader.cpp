@@ -111,6 +111,7 @@ struct IndexReader {
   const Table::Column* replaced = index.find("replaced", true);
   const Table::Column* real_dtype = index.find("real_dtype", true);
   const Table::Column* digits = index.find("digits", true);
+  const Table::Column* lineage = index.find("lineage", true);
   const Table::Column* precision = index.find("precision", true);
   const Table::Column& offset = index.numbers("offset");
   const Table::Column& hash = index.numbers("xxh3");
@@ -137,7 +138,7 @@ struct IndexReader {
     record.scale = read_number(scale, row);
     record.replaced = read_number(replaced, row);
     record.twin = {read_twin_dtype(real_dtype, row), read_twin_dtype(digits, row),
-                   read_twin_dtype(precision, row)};
+                   read_twin_dtype(lineage, row), read_twin_dtype(precision, row)};
     record.offset = offset.number(row);
     record.checksum = static_cast<std::uint64_t>(hash.number(row));
     check_record(record, calls);

@@ -134,6 +134,7 @@ void write_index(hid_t file, std::span<const Record> records) {
        column("replaced", records, [](const Record& r) { return text_of(r.replaced); }),
        column("real_dtype", records, twin_field(&TwinDTypes::real)),
        column("digits", records, twin_field(&TwinDTypes::digits)),
+       column("lineage", records, twin_field(&TwinDTypes::lineage)),
        column("precision", records, twin_field(&TwinDTypes::precision)),
        column("dataset", records, &Record::dataset), column("offset", records, &Record::offset),
        column("xxh3", records, &Record::checksum)});
