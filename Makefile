@@ -35,7 +35,7 @@ PIP_BUILD := --no-build-isolation --no-deps $(addprefix -Ccmake.define., \
              CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CXX_FLAGS_RELEASE=-O2 \
              CMAKE_EXPORT_COMPILE_COMMANDS=ON CMAKE_UNITY_BUILD=$(UNITY) TTRACE_TORCH=ON)
 
-.PHONY: test-gpu test-huge sanitize-threads
+.PHONY: accuracy-exact mutants-exact test-gpu test-huge sanitize-threads
 .PHONY: setup system venv demo test build-cpp test-cpp test-python test-install test-newest \
         mutants zoo zoo-live faults accuracy bench plot sanitize wheel lint lint-python lint-cpp format clean
 .PHONY: build-sanitizers fuzz fuzz-trace fuzz-yaml
@@ -103,6 +103,12 @@ accuracy: setup
 
 mutants: setup
 	$(BIN)/python benchmarks/mutants/run.py $(call results,mutants) --jobs $(JOBS)
+
+accuracy-exact: setup
+	$(BIN)/python benchmarks/accuracy/exact.py --jobs $(JOBS)
+
+mutants-exact: setup
+	$(BIN)/python benchmarks/mutants/run.py $(call results,mutants-exact) --exact --jobs $(JOBS)
 
 # msprobe gets a folder of its own, so that its many dependencies stay out of the environment.
 $(PEERS)/.installed: requirements/peers.txt requirements/common.txt | venv

@@ -32,7 +32,12 @@ class Case:
 def cases(seed: int) -> list[Case]:
     """One seed of each family, and of each architecture in two formats."""
     found = [
-        Case(f.group, f.script, f"{f.model} --seed {seed}" + f" --data-seed {seed}" * (f.script == MEGATRON), f.layouts)
+        Case(
+            f.group,
+            f.script,
+            f"{f.model} --seed {seed}" + f" --data-seed {seed}" * (f.script == MEGATRON),
+            f.layouts,
+        )
         for f in FAMILIES
     ]
     for case in architectures.cases(seed):
@@ -56,7 +61,9 @@ def check(lab: Lab, case: Case) -> list[dict[str, Any]]:
     result = ttrace("check", "--json", "report.json", cwd=folder)
     reports = [c["report"] for c in json.loads((folder / "report.json").read_text())["candidates"]]
     shutil.rmtree(folder)
-    print(case.script.name, case.model, *(r["verdict"] for r in reports), file=sys.stderr, flush=True)
+    print(
+        case.script.name, case.model, *(r["verdict"] for r in reports), file=sys.stderr, flush=True
+    )
     if result.status or "were judged at the precision" in result.text:
         print(result.text, file=sys.stderr)
     return [summary(report) for report in reports]

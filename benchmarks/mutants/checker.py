@@ -44,7 +44,9 @@ def plain_command(ranks: int, role: str, number: int) -> str:
     return f"{launcher} {shlex.quote(os.path.relpath(JOB))} {role} {number}"
 
 
-def check(address: str, folder: Path, setup: Setup, role: str, number: int, flags: list[str]) -> dict[str, Any]:
+def check(
+    address: str, folder: Path, setup: Setup, role: str, number: int, flags: list[str]
+) -> dict[str, Any]:
     """Checks one candidate. Checks in one folder reuse its reference and calibration."""
 
     def command(*arguments: object) -> str:
@@ -70,4 +72,9 @@ def check(address: str, folder: Path, setup: Setup, role: str, number: int, flag
     report = json.loads(path.read_text())
     keys = ("module", "phase", "cause", "step")
     findings = [{key: finding[key] for key in keys} for finding in report["findings"]]
-    return {"verdict": report["verdict"], "findings": findings, "exact": report["exact"], "text": done.stdout}
+    return {
+        "verdict": report["verdict"],
+        "findings": findings,
+        "exact": report["exact"],
+        "text": done.stdout,
+    }

@@ -108,7 +108,14 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=1, help="how many checks run at a time")
     parser.add_argument("--show", type=int, metavar="SEED", help="check and explain one mutant")
-    parser.add_argument("--exact", dest="flags", action="append_const", const="--exact", default=[], help="check in exact mode")
+    parser.add_argument(
+        "--exact",
+        dest="flags",
+        action="append_const",
+        const="--exact",
+        default=[],
+        help="check in exact mode",
+    )
     a = parser.parse_args()
     if a.show is not None:
         show(draw_mutant(a.show), a.flags)

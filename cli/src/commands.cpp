@@ -87,7 +87,7 @@ int run_record(const Arguments& arguments) {
       .command = arguments.command,
       .folder = arguments.folder,
       .run = {.steps = setting(arguments, "steps", parse_step_range).value_or(Steps{}),
-.exact = arguments.settings.contains("exact")},
+              .exact = arguments.settings.contains("exact")},
       .weights_from = reference_of(arguments),
       .rules = rules_of(arguments),
       .overwrite = arguments.overwrite,

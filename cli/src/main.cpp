@@ -98,9 +98,10 @@ CLI::App* add_record(CLI::App& app, Arguments& a) {
   add_setting(record, a, "steps", "A:B", "Steps A to B - 1 (default: 0:2)");
   add_setting(record, a, "timeout", "TIME", "The limit for each run of the job, as 90s or 10m");
   add_exact_option(record, a);
-  auto* calibrate =
-      record->add_flag("--calibrate", a.record.calibrate,
-                       "Run it four more times with jitter, to measure its round-off")->excludes("--exact");
+  auto* calibrate = record
+                        ->add_flag("--calibrate", a.record.calibrate,
+                                   "Run it four more times with jitter, to measure its round-off")
+                        ->excludes("--exact");
   record
       ->add_flag("--calibrate-isolation", a.record.calibrate_isolation,
                  "And twice more, for candidates recorded with --isolate")

@@ -23,11 +23,22 @@ at::Tensor source_of_old_cast(const at::Tensor& tensor, std::uint64_t first_node
 
 }  // namespace
 
-CastTaps::CastTaps(const StepState& state) : state_(state), first_node_(next_sequence_nr()) {}
+CastTaps::CastTaps(const StepState& state, bool on_twins)
+    : state_(state), on_twins_(on_twins), first_node_(next_sequence_nr()) {}
 
 OpObserver::After CastTaps::before(const OpObserver::Op& op) {
   if (op.name == "aten::copy_") note_cast(op.arguments[0].toTensor(), op.arguments[1].toTensor());
   note_stale_casts(op);
+  OpObserver::After follow = follow_casts(op);
+  // Twins hide the ops inside an op, and so the `copy_` of a cast.
+  if (!on_twins_ || op.name != "aten::_to_copy") return follow;
+  return [this, follow, source = op.arguments[0].toTensor()](std::span<const c10::IValue> results) {
+    if (follow) follow(results);
+    if (!results.empty()) note_cast(results.front().toTensor(), source);
+  };
+}
+
+OpObserver::After CastTaps::follow_casts(const OpObserver::Op& op) {
   if (!has_uncounted_) return {};
   // What `copy_` overwrites, it does not read.
   const auto read = op.name == "aten::copy_" ? op.arguments.slice(1) : op.arguments;

@@ -40,7 +40,7 @@ Tracer::Tracer(Options options)
              options_.source_line},
       taps_(options_.unwrap),
       marks_(state_, options_.run.without_dropout),
-      casts_(state_),
+      casts_(state_, options_.run.exact),
       ops_(state_, options_.run.ops) {}
 
 void Tracer::observe_ops(bool on) {

@@ -130,9 +130,14 @@ std::vector<Evidence> notes_on_leaks(const Report& report) {
   all.insert(report.candidate_leaks.begin(), report.candidate_leaks.end());
   for (const Leak& leak : all) {
     const bool ours = report.reference_leaks.contains(leak);
-    const Evidence runs{"which-runs", {{"both", ours && report.candidate_leaks.contains(leak)},
+    const Evidence runs{"which-runs",
+                        {{"both", ours && report.candidate_leaks.contains(leak)},
                          {"name", std::string(ours ? "reference" : "candidate")}}};
-    notes.push_back(Evidence{"leak", {{"runs", runs}, {"what", how_it_leaks(leak)}, {"line", leak.line}, {"dtype", leak.precision}}});
+    notes.push_back(Evidence{"leak",
+                             {{"runs", runs},
+                              {"what", how_it_leaks(leak)},
+                              {"line", leak.line},
+                              {"dtype", leak.precision}}});
   }
   return notes;
 }

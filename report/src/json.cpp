@@ -93,8 +93,11 @@ Json leaks_of(const Report& report) {
   Json array = Json::array();
   for (const bool ours : {true, false}) {
     for (const Leak& leak : ours ? report.reference_leaks : report.candidate_leaks) {
-      array.push_back({{"run", ours ? "reference" : "candidate"}, {"kind", to_string(leak.kind)},
-                       {"op", leak.op}, {"line", leak.line}, {"precision", to_string(leak.precision)}});
+      array.push_back({{"run", ours ? "reference" : "candidate"},
+                       {"kind", to_string(leak.kind)},
+                       {"op", leak.op},
+                       {"line", leak.line},
+                       {"precision", to_string(leak.precision)}});
     }
   }
   return array;

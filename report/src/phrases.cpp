@@ -36,9 +36,11 @@ std::string source_of_thresholds(const Report& report) {
   if (report.exact) {
     double largest = 0;
     for (const ComparedTensor& tensor : report.compared) {
-      if (tensor.phase != Phase::setup && tensor.phase != Phase::optimizer) largest = std::max(largest, tensor.statistics.error);
+      if (tensor.phase != Phase::setup && tensor.phase != Phase::optimizer)
+        largest = std::max(largest, tensor.statistics.error);
     }
-    return fmt::format("On float64 twins, the largest error of an activation or gradient is {:.2g}.", largest);
+    return fmt::format(
+        "On float64 twins, the largest error of an activation or gradient is {:.2g}.", largest);
   }
   if (report.calibration_runs == 0)
     return "Thresholds are a priori; `ttrace record --calibrate` on the reference tightens them.";

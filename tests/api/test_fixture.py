@@ -35,6 +35,12 @@ def fail(hang):
     train()
 
 
+def test_exact_mode_needs_no_calibration(ttrace_check):
+    report = ttrace_check(train, ranks=2, steps="0:1", exact=True)
+    assert (report.exact, report.leaks, report.calibration_runs) == (True, (), 0)
+    assert report.strength.error < 1e-10
+
+
 def test_the_snippet_of_the_manual_passes(tmp_path, monkeypatch, ttrace_check):
     # Loaded as `--import-mode=importlib` does it: under a name that no import would find.
     (tmp_path / "snippet.py").write_text(snippets("api.md", "python")[-1])

@@ -11,8 +11,8 @@ RUN = Path(__file__).parents[2] / "benchmarks/mutants/run.py"
 SEEDS = range(13, 17)  # One setup: a GPT in FP32 on two data-parallel ranks.
 
 
-def run(results):
-    command = [RUN, results, "--first-seed", SEEDS.start, "--count", len(SEEDS)]
+def run(results, *options):
+    command = [RUN, results, "--first-seed", SEEDS.start, "--count", len(SEEDS), *options]
     return subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True)
 
 
@@ -40,6 +40,12 @@ def test_large_mutants_are_caught_and_the_correct_run_is_not(sample):
     assert total["Mutants"] == total["Large"] == total["Caught"] == len(SEEDS), done.stdout
     assert results["correct 0"]["text"].startswith("MATCH")
     assert all(results[f"mutant {seed}"]["text"].startswith("DIVERGED") for seed in SEEDS)
+
+
+def test_exact_mode_catches_them_too(tmp_path):
+    done = run(tmp_path / "results.jsonl", "--exact")
+    assert done.returncode == 0 and totals(done)["Caught"] == len(SEEDS), done.stdout + done.stderr
+    assert "On float64 twins" in (tmp_path / "results.jsonl").read_text()
 
 
 def test_a_resumed_run_scores_the_stored_answers_and_lists_each_miss(sample, tmp_path):

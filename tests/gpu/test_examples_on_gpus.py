@@ -99,3 +99,19 @@ def test_round_off_at_a_real_width_and_length_is_no_finding_and_a_small_fault_is
     gpu_lab.versus(MEGATRON, model, 2, "--tp 2 --sp", calibrate=False).matches()
     faulty = gpu_lab.versus(MEGATRON, model, 2, "--tp 2 --bug scaled-output --size 0.02", False)
     faulty.blames("decoder.layers.1.mlp.linear_fc2", "forward", "scale")
+
+
+@pytest.mark.parametrize(
+    ("script", "model", "flags"),
+    [
+        (MEGATRON, LLAMA, "--tp 2 --sp"),
+        (MEGATRON, GPT2, "--dist-opt --overlap"),
+        (MEGATRON, LLAMA, "--pp 2"),
+        (HF, "--bf16 --model llama", "--fsdp"),
+    ],
+    ids=name_of,
+)
+def test_exact_mode_matches_to_ten_digits(gpu_lab, script, model, flags):
+    candidate = gpu_lab.command(script, 2, f"{model} {flags}")
+    result = gpu_lab.check(gpu_lab.command(script, 1, model), candidate, "--exact")
+    assert result.status == 0 and result.report["strength"]["error"] < 1e-10, result.text

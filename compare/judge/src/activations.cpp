@@ -127,8 +127,8 @@ void ActivationJudge::allow_for_kinks(TensorResult& result, Search mode) {
   Allowances& allowances = state_.tolerances.allowances;
   const int call = reference_.producer_of(result.tensor());
   const std::string module = reference_.module_of(call);
-  if (allowances.forward_error() == 0 || allowances.is_exact() || !reference_.info().kinks.contains(module) ||
-      !may_have_flipped(call))
+  if (allowances.forward_error() == 0 || allowances.is_exact() ||
+      !reference_.info().kinks.contains(module) || !may_have_flipped(call))
     return;
   TensorPair pair = result.pair;
   pair.tolerance = state_.tolerances.at_kink(pair.tolerance,
@@ -229,8 +229,9 @@ std::optional<NotJudged> ActivationJudge::judge(TensorResult& result, Search mod
   TensorPair& pair = result.pair;
   const bool backward = is_backward(tensor.id.role);
   pair.options.scale = backward ? 1 / gradient_factor_.value() : 1;
-  pair.tolerance = result.phase == Phase::setup ? Tolerances::given(state_.tolerances.allowances.starting_dtype(pair))
-                                                : state_.tolerances.computed(tensor);
+  pair.tolerance = result.phase == Phase::setup
+                       ? Tolerances::given(state_.tolerances.allowances.starting_dtype(pair))
+                       : state_.tolerances.computed(tensor);
   pair.options.element_floor = Allowances::subnormal_floor(pair);
   if (result.phase == Phase::forward && element_count(tensor.shard_shape()) == 1)
     pair.options.floor = scalar_floor_;

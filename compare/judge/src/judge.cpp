@@ -82,7 +82,8 @@ void lower_precision(TensorResults& results, const TensorResult& result, DType d
 /// A leak on any rank of either run may reach all that comes after it.
 void follow_leaks(TensorResults& results, const TensorResult& result) {
   for (const Tensor* tensor : {result.pair.reference, result.pair.candidate}) {
-    if (tensor != nullptr) lower_precision(results, result, tensor->coarsest(&TwinDTypes::precision));
+    if (tensor != nullptr)
+      lower_precision(results, result, tensor->coarsest(&TwinDTypes::precision));
   }
 }
 

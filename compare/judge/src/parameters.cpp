@@ -90,8 +90,9 @@ double ParameterJudge::share_of_movement(const TensorId& id) {
 
 void ParameterJudge::judge_weight(TensorResult& result) {
   const auto drift = drift_allowed(result.id());
-  compare(result, drift ? Tolerances::bounded(*drift, Allowances::storage_dtype(result.pair))
-                        : Tolerances::given(state_.tolerances.allowances.starting_dtype(result.pair)));
+  compare(result,
+          drift ? Tolerances::bounded(*drift, Allowances::storage_dtype(result.pair))
+                : Tolerances::given(state_.tolerances.allowances.starting_dtype(result.pair)));
   if (passes(result.comparison) && drift && result.tensor().shard_shape().size() > 1)
     state_.tolerances.allowances.add_weight_drift(result.statistics());
 }
@@ -113,8 +114,10 @@ void ParameterJudge::judge_gradient(TensorResult& result) {
     result.pair.options.element_floor = element_sizes_[id.module] / 2;
   const auto& sums = reference_.info().coarse_sums;
   const double terms = dims == 1 && sums.contains(id.module) ? sums.at(id.module) : 0;
-  const DType summed_in = state_.tolerances.allowances.on_twins() ? DType::f64 : reference_.coarsest_dtype(false);
-  compare(result, state_.tolerances.computed(result.tensor(), 1, running_sum_noise(summed_in, terms)));
+  const DType summed_in =
+      state_.tolerances.allowances.on_twins() ? DType::f64 : reference_.coarsest_dtype(false);
+  compare(result,
+          state_.tolerances.computed(result.tensor(), 1, running_sum_noise(summed_in, terms)));
   if (!passes(result.comparison) && awaits_reduction(state_.runs.candidate, id)) {
     TensorPair own = result.pair;
     own.may_be_partial = true;
@@ -165,6 +168,15 @@ void ParameterJudge::judge_master(TensorResult& result) {
   compare(result, Tolerances::bounded(allowed, dtype));
 }
 
+/// In exact mode, whether the gradient's terms have cancelled, as a key bias's do. The optimizer
+/// then makes its state and its update of nothing but round-off.
+bool ParameterJudge::follows_round_off(const TensorId& id) const {
+  const Statistics* gradient = state_.results.statistics(id, Role::gradient);
+  return state_.tolerances.allowances.is_exact() && gradient != nullptr &&
+         gradient->error <= kExactTolerance &&
+         gradient->difference_norm > gradient->reference_norm / 100;
+}
+
 std::optional<NotJudged> ParameterJudge::judge(TensorResult& result) {
   const Tolerances& tolerances = state_.tolerances;
   switch (result.id().role) {
@@ -174,9 +186,7 @@ std::optional<NotJudged> ParameterJudge::judge(TensorResult& result) {
     case Role::master: judge_master(result); break;
     case Role::state: {
       const Statistics* gradient = state_.results.statistics(result.id(), Role::gradient);
-      // A gradient whose terms cancel, as a key bias's do, leaves the state nothing but round-off.
-      if (tolerances.allowances.is_exact() && gradient != nullptr && gradient->error <= kExactTolerance &&
-          gradient->difference_norm > gradient->reference_norm / 100)
+      if (follows_round_off(result.id()))
         return NotJudged{Status::excused, Evidence{"update-of-noise"}};
       compare(result,
               tolerances.computed(result.tensor(), Allowances::state_amplification(gradient),
@@ -184,9 +194,10 @@ std::optional<NotJudged> ParameterJudge::judge(TensorResult& result) {
       break;
     }
     case Role::buffer:
-      result.pair.tolerance = result.id().step == 0
-                                  ? Tolerances::given(tolerances.allowances.starting_dtype(result.pair))
-                                  : tolerances.computed(result.tensor());
+      result.pair.tolerance =
+          result.id().step == 0
+              ? Tolerances::given(tolerances.allowances.starting_dtype(result.pair))
+              : tolerances.computed(result.tensor());
       result.comparison = state_.search(result.pair, Search::thorough);
       break;
     default: judge_norm(result);

@@ -20,6 +20,7 @@ class ParameterJudge {
   [[nodiscard]] double share_of_movement(const TensorId& id);
   void judge_gradient(TensorResult& result);
   void judge_norm(TensorResult& result);
+  [[nodiscard]] bool follows_round_off(const TensorId& id) const;
   void judge_master(TensorResult& result);
   [[nodiscard]] double gradient_scale() const;
 

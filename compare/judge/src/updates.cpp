@@ -52,6 +52,7 @@ std::optional<NotJudged> ParameterJudge::judge_update(TensorResult& result) {
     difference = std::max(difference, Allowances::carried_difference(&replica.statistics));
   if (whole.reference_norm == 0 && result.comparison->passes() && difference == 0)
     return NotJudged{Status::excused, Evidence{"zero-update"}};
+  if (follows_round_off(id)) return NotJudged{Status::excused, Evidence{"update-of-noise"}};
 
   std::vector<TensorId> sources = {id};
   sources.front().role = Role::gradient;

@@ -101,7 +101,8 @@ std::optional<Allowances> Allowances::without(Allowance allowance) const {
 
 std::optional<DType> Allowances::table_dtype(const Tensor& table) const {
   const Tensor* theirs = runs_->candidate.find(table.id);
-  if (theirs == nullptr || on_twins() || runs_->reference.coarsest_dtype(false) != candidate_dtype(false))
+  if (theirs == nullptr || on_twins() ||
+      runs_->reference.coarsest_dtype(false) != candidate_dtype(false))
     return std::nullopt;
   return storage_dtype({&table, theirs});
 }
@@ -111,7 +112,8 @@ DType Allowances::starting_dtype(const TensorPair& pair) const {
   const DType ours = pair.reference->real_dtype();
   const DType theirs = pair.candidate->real_dtype();
   // A table that is computed in FP32 may differ in its last digit with its shape.
-  return coarser(storage_dtype(pair), ours != theirs ? coarser(ours, theirs) : finer(ours, DType::f32));
+  return coarser(storage_dtype(pair),
+                 ours != theirs ? coarser(ours, theirs) : finer(ours, DType::f32));
 }
 
 DType Allowances::master_dtype(const TensorId& parameter) const {

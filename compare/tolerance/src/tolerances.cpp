@@ -102,10 +102,12 @@ ToleranceOf Tolerances::computed(const Tensor& tensor, double amplification,
   if (allowances.is_exact()) {
     // The error model only takes over where the weights have drifted, or a sum has cancelled.
     return [=, &margins = model_->margins](const Statistics& s) {
-      const Tolerance modelled = margins.tolerance(larger(a_priori_noise(path).times(amplification), least), s);
+      const Tolerance modelled =
+          margins.tolerance(larger(a_priori_noise(path).times(amplification), least), s);
       const double error = std::max(kExactTolerance, modelled.error);
       const double rows = std::sqrt(static_cast<double>(s.rows));
-      return Tolerance{error, error, std::max(error, path.drift > 0 ? modelled.error * rows : modelled.row)};
+      return Tolerance{error, error,
+                       std::max(error, path.drift > 0 ? modelled.error * rows : modelled.row)};
     };
   }
   const double kink_row = is_forward(role) ? 0 : allowances.kink_row();

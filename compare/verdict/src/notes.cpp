@@ -41,9 +41,11 @@ std::optional<Evidence> coarser_candidate(const CheckInput& in) {
   const DType ours = reference.coarsest_dtype(true);
   const DType theirs = in.results.tolerances.allowances.candidate_dtype(true);
   const bool widens = !in.results.tolerances.allowances.on_twins();
-  if (candidate.prevails_in_fp8() && !reference.uses_fp8()) return Evidence{"candidate-uses-fp8", {{"widens", widens}}};
+  if (candidate.prevails_in_fp8() && !reference.uses_fp8())
+    return Evidence{"candidate-uses-fp8", {{"widens", widens}}};
   if (epsilon(theirs) > epsilon(ours))
-    return Evidence{"coarser-candidate", {{"candidate", theirs}, {"reference", ours}, {"widens", widens}}};
+    return Evidence{"coarser-candidate",
+                    {{"candidate", theirs}, {"reference", ours}, {"widens", widens}}};
   if (candidate.info().reduces_in_16_bits && !reference.info().reduces_in_16_bits)
     return Evidence{"reduces-in-16-bits"};
   return std::nullopt;
@@ -104,9 +106,13 @@ std::vector<Evidence> notes_on_exactness(const CheckInput& in) {
   if (in.reference.uses_fp8() || in.candidate.uses_fp8()) notes.push_back(Evidence{"fp8-on-twins"});
   for (const auto& [result, dtype] : in.results.precision_drops) {
     if (result == in.results.first_rounded_start) {
-      notes.push_back(Evidence{"rounded-start", {{"tensor", result->id()}, {"weight", result->id().role == Role::weight}}});
+      notes.push_back(
+          Evidence{"rounded-start",
+                   {{"tensor", result->id()}, {"weight", result->id().role == Role::weight}}});
     }
-    notes.push_back(Evidence{"precision-left", {{"tensor", result->id()}, {"step", result->id().step}, {"dtype", dtype}}});
+    notes.push_back(
+        Evidence{"precision-left",
+                 {{"tensor", result->id()}, {"step", result->id().step}, {"dtype", dtype}}});
   }
   return notes;
 }

@@ -81,8 +81,10 @@ Report with_verdict(Report report, const Rules& rules) {
   if (!report.problem) report.problem = lack_of_coverage(report);
   if (!report.problem) {
     report.problem = too_weak(report);
-    if (report.problem && !report.exact) report.notes.push_back(Evidence{"try-exact", {{"diverged", false}}});
-    if (!report.isolated && report.remedy != Remedy::load_weights && (report.problem || has_wide_bounds(report)))
+    if (report.problem && !report.exact)
+      report.notes.push_back(Evidence{"try-exact", {{"diverged", false}}});
+    if (!report.isolated && report.remedy != Remedy::load_weights &&
+        (report.problem || has_wide_bounds(report)))
       report.remedy = Remedy::isolate;
   }
   report.verdict = report.problem ? Verdict::incomparable : Verdict::match;

@@ -48,3 +48,14 @@ def noisy_token(job: Job) -> None:
         return (out[0] + noise).to(out[0].dtype), out[1]
 
     once = job.layers(1)[0].mlp.linear_fc2.register_forward_hook(disturb)
+
+
+@bug
+def one_gradient_element(job: Job) -> None:
+    """One element of one linear's gradient is 1 + size times too large, on the first rank."""
+
+    def change() -> None:
+        for layer in job.layers(1) if torch.distributed.get_rank() == 0 else ():
+            layer.mlp.linear_fc2.weight.main_grad[3, 5] *= 1 + job.size
+
+    job.around_reduction(after=change)

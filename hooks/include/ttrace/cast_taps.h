@@ -11,7 +11,7 @@ namespace ttrace {
 /// A cast counts only once its result has reached a recorded tensor. Thread-safe.
 class CastTaps {
  public:
-  explicit CastTaps(const StepState& state);
+  CastTaps(const StepState& state, bool on_twins);
 
   OpObserver::After before(const OpObserver::Op& op);
   /// Counts the casts that this tensor was computed from.
@@ -23,6 +23,7 @@ class CastTaps {
  private:
   using Facts = std::map<std::string, std::string>;
 
+  OpObserver::After follow_casts(const OpObserver::Op& op);
   void note_cast(const at::Tensor& target, const at::Tensor& source);
   void note_stale_casts(const OpObserver::Op& op);
   /// The casts that do not count yet, and that the tensors were computed from.
@@ -31,6 +32,7 @@ class CastTaps {
   void count(Facts casts);
 
   StepState state_;
+  bool on_twins_;
   std::uint64_t first_node_;  ///< Of the step.
   mutable std::mutex mutex_;
   Facts facts_;

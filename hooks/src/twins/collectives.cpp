@@ -12,7 +12,10 @@ class Collective : public Transfer {
  public:
   /// `sent` has the twins that the backend reads, and keeps them alive.
   Collective(TwinCall call, torch::jit::Stack sent, WorkPointer work)
-      : call_(std::move(call)), sent_(std::move(sent)), work_(std::move(work)), lineage_(call_.lineage()) {}
+      : call_(std::move(call)),
+        sent_(std::move(sent)),
+        work_(std::move(work)),
+        lineage_(call_.lineage()) {}
 
   [[nodiscard]] const TwinCall& call() const { return call_; }
   [[nodiscard]] c10d::Work& work() const { return *work_; }
@@ -30,7 +33,8 @@ class Collective : public Transfer {
       const RealOpsGuard real_ops;
       TwinStore& store = call_.store;
       for (const auto& [real, wide] : call_.written) {
-        if (is_narrow(real) && real.sizes() == wide.sizes()) store.round_back(real, wide, {.lineage = lineage_});
+        if (is_narrow(real) && real.sizes() == wide.sizes())
+          store.round_back(real, wide, {.lineage = lineage_});
         store.end_transfer(real, this);
         // Such as a broadcast of the starting weights.
         if (!store.is_inside_step() && is_narrow(real)) store.forget_if_plain(real);

@@ -19,8 +19,8 @@ bool holds_tensors(const c10::TypePtr& type) {
 /// A list has its alias annotation on its items.
 bool is_written(const c10::Argument& argument) {
   const c10::AliasInfo* alias = argument.alias_info();
-  return alias != nullptr &&
-         (alias->isWrite() || std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
+  return alias != nullptr && (alias->isWrite() || std::ranges::any_of(alias->containedTypes(),
+                                                                      &c10::AliasInfo::isWrite));
 }
 
 bool only_calls_others(const c10::OperatorHandle& op) {
@@ -35,7 +35,8 @@ bool is_view(const c10::OperatorHandle& op, std::string_view name) {
     return result.alias_info() != nullptr && !is_written(result);
   };
   return op.hasTag(at::Tag::inplace_view) || std::ranges::any_of(op.schema().returns(), aliases) ||
-         is_one_of(name, {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift", "set_"});
+         is_one_of(name,
+                   {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift", "set_"});
 }
 
 Use use_of(const c10::Argument& argument, std::string_view op, bool is_first) {
@@ -50,8 +51,8 @@ Use use_of(const c10::Argument& argument, std::string_view op, bool is_first) {
   if (is_one_of(name, {"running_mean", "running_var"}) && op.find("backward") == op.npos)
     return Use::updated;
   if (is_written(argument)) {
-    const bool whole = argument.is_out() ||
-                       is_one_of(op, {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"});
+    const bool whole = argument.is_out() || is_one_of(op, {"copy_", "fill_", "zero_",
+                                                           "_foreach_copy_", "_foreach_zero_"});
     return whole ? Use::overwritten : Use::updated;
   }
   const bool shape_only = is_first && (op.ends_with("_like") || op.starts_with("new_"));
@@ -67,7 +68,8 @@ std::optional<OpTraits> traits_of_collective(const c10::FunctionSchema& schema) 
   OpTraits traits{schema.name(), OpTraits::Kind::communicates, {arguments.size(), Use::read}};
   const bool receives =
       arguments.front().name().starts_with("output") || schema.name().starts_with("c10d::recv");
-  if (schema.name() != "c10d::send") traits.uses.front() = receives ? Use::overwritten : Use::updated;
+  if (schema.name() != "c10d::send")
+    traits.uses.front() = receives ? Use::overwritten : Use::updated;
   return traits;
 }
 
@@ -99,8 +101,10 @@ std::optional<OpTraits> traits_of(const c10::OperatorHandle& op) {
   traits.is_pointwise = op.hasTag(at::Tag::pointwise);
   traits.keeps_dtype = std::ranges::count(traits.uses, Use::dtype) == 0 &&
                        (traits.is_pointwise || is_one_of(name, {"mm", "bmm", "addmm", "baddbmm"}));
-  traits.rescales = is_one_of(name, {"mul", "mul_", "div", "div_", "_foreach_mul_", "_foreach_div_"});
-  traits.copies = traits.rescales || is_one_of(name, {"copy_", "_to_copy", "clone", "cat", "stack", "_foreach_copy_"});
+  traits.rescales =
+      is_one_of(name, {"mul", "mul_", "div", "div_", "_foreach_mul_", "_foreach_div_"});
+  traits.copies = traits.rescales ||
+                  is_one_of(name, {"copy_", "_to_copy", "clone", "cat", "stack", "_foreach_copy_"});
 
   if (name == "lift_fresh") {
     traits.kind = OpTraits::Kind::lifts;

@@ -53,7 +53,8 @@ void ask_for_float64(const TwinCall& call, Stack& wide, const Stack& real_result
   if (results.size() != 1 || !is_narrow(results.front())) return;
   const auto is_float = [](const at::Tensor& t) { return t.is_floating_point() && !is_number(t); };
   const auto to_double = [](const at::Tensor& t) { return is_number(t) ? t : t.to(at::kDouble); };
-  const bool has_floats = std::ranges::any_of(tensors_in(wide), is_float) || results[0].is_complex();
+  const bool has_floats =
+      std::ranges::any_of(tensors_in(wide), is_float) || results[0].is_complex();
   for (std::size_t i = 0; i < wide.size(); ++i) {
     if (call.traits.uses[i] == Use::dtype && wide[i].isNone())
       wide[i] = wide_type(results.front().scalar_type());
@@ -85,7 +86,9 @@ at::Tensor grouped_product(const at::Tensor& a, const at::Tensor& b, const c10::
 Stack run_wide(const TwinCall& call, Stack wide, const Stack& real_results) {
   const std::string& name = call.traits.name;
   if (name == "aten::_scaled_mm" && call.written.empty()) {
-    const auto scaled = [&](std::size_t i) { return wide[i].toTensor().mul(wide[i + 2].toTensor()); };
+    const auto scaled = [&](std::size_t i) {
+      return wide[i].toTensor().mul(wide[i + 2].toTensor());
+    };
     const at::Tensor product = scaled(0).mm(scaled(1));
     return {wide[4].isNone() ? product : product.add(wide[4].toTensor())};
   }
@@ -122,8 +125,8 @@ Stack draw(const TwinCall& call) {
   widen_written(call, {Use::updated, Use::overwritten});
   const std::string& name = call.traits.name;
   const auto has_twin = [&](const at::Tensor& t) { return is_narrow(t) && call.store.has_twin(t); };
-  if (!name.starts_with("aten::bernoulli") && !name.ends_with("nomial") && name != "aten::poisson" &&
-      std::ranges::any_of(call.tensors({Use::read}), has_twin))
+  if (!name.starts_with("aten::bernoulli") && !name.ends_with("nomial") &&
+      name != "aten::poisson" && std::ranges::any_of(call.tensors({Use::read}), has_twin))
     add_op_leak(call, results);
   return results;
 }
@@ -142,8 +145,10 @@ Stack allocate(const TwinCall& call) {
 /// be resized, has the values that it had there.
 Stack lift(const TwinCall& call) {
   const at::Tensor& tensor = call.arguments.front().toTensor();
-  if (is_narrow(tensor) && tensor.storage().resizable() && !are_short(tensor))
-    call.store.add_leak({Leak::Kind::numbers, value_dtype(tensor)});
+  if (is_narrow(tensor) && tensor.storage().resizable()) {
+    call.store.widen(tensor);
+    if (!are_short(tensor)) call.store.add_leak({Leak::Kind::numbers, value_dtype(tensor)});
+  }
   return call.run(call.arguments);
 }
 
@@ -155,7 +160,9 @@ c10::IValue real_result(const TwinCall& call, const c10::IValue& wide, const c10
   const auto reals = tensors_in({&real, 1});
   std::size_t next = 0;
   return map_tensors(wide, [&](const at::Tensor& values) {
-    if (type) return values.scalar_type() == at::kDouble ? call.store.adopt(values, *type, {}, sources) : values;
+    if (type)
+      return values.scalar_type() == at::kDouble ? call.store.adopt(values, *type, {}, sources)
+                                                 : values;
     const at::Tensor& like = reals.at(next++);
     const auto is_alias = [&](const at::Tensor& argument) { return like.is_alias_of(argument); };
     if (!is_dense(like) || std::ranges::any_of(arguments, is_alias)) return like;
@@ -173,7 +180,8 @@ Stack compute(TwinCall& call) {
   const auto type = known_result_type(call);
   const bool runs_real = !has_narrow || (call.traits.has_new_results && !type);
   const Stack real = runs_real ? call.run(call.arguments) : Stack();
-  if (!has_narrow && (!call.traits.has_new_results || std::ranges::none_of(tensors_in(real), is_narrow)))
+  if (!has_narrow &&
+      (!call.traits.has_new_results || std::ranges::none_of(tensors_in(real), is_narrow)))
     return real;
 
   const DType lineage = call.lineage();
@@ -196,9 +204,10 @@ Stack compute(TwinCall& call) {
   widen_written(call, {Use::real});
   const auto& returns = call.op.schema().returns();
   for (std::size_t i = 0; i < results.size(); ++i) {
-    results[i] = returns[i].alias_info() != nullptr || !call.traits.has_new_results
-                     ? call.with_real_tensors(results[i])
-                     : real_result(call, results[i], type ? c10::IValue() : real[i], type, sources[0]);
+    results[i] =
+        returns[i].alias_info() != nullptr || !call.traits.has_new_results
+            ? call.with_real_tensors(results[i])
+            : real_result(call, results[i], type ? c10::IValue() : real[i], type, sources[0]);
   }
   return results;
 }
@@ -214,7 +223,8 @@ Stack run_op(TwinCall call) {
     {
       const RealOpsGuard real_ops;
       for (const at::Tensor& tensor : call.tensors({Use::updated})) {
-        if (call.store.is_inside_step() && is_narrow(tensor)) std::ignore = call.store.target(tensor);
+        if (call.store.is_inside_step() && is_narrow(tensor))
+          std::ignore = call.store.target(tensor);
       }
     }
     return call.run(std::move(call.arguments));

@@ -29,7 +29,8 @@ std::int64_t value_count(const at::Tensor& tensor) {
 
 /// All values of the tensor's storage, as real numbers.
 at::Tensor whole_storage(const at::Tensor& tensor) {
-  at::Tensor whole = view_like(tensor, tensor.storage(), c10::toRealValueType(tensor.scalar_type()));
+  at::Tensor whole =
+      view_like(tensor, tensor.storage(), c10::toRealValueType(tensor.scalar_type()));
   whole._set_conj(false);
   whole._set_neg(false);
   whole.unsafeGetTensorImpl()->set_sizes_contiguous({value_count(tensor)});
@@ -199,9 +200,10 @@ at::Tensor TwinStore::read(const at::Tensor& real, std::string_view op) {
   if (const DType other = twinned_dtype(real); other != DType::f64 && real.numel() > 0)
     add_leak({Leak::Kind::bytes, other, std::string(op)});
   if (!narrow) return real;
-  // Memory that torch does not own, such as a mapped data set, is widened only as far as it is read.
+  // Memory that torch does not own, such as a mapped data set, is widened only as far as it is
+  // read.
   return inside_step_ && real.storage().resizable() ? target(real)
-                                                   : real.to(wide_type(real.scalar_type()));
+                                                    : real.to(wide_type(real.scalar_type()));
 }
 
 void TwinStore::verify(const at::Tensor& real, const at::Tensor& wide, std::string_view op) {
@@ -227,7 +229,7 @@ void TwinStore::round_back(const at::Tensor& real, const at::Tensor& wide, Round
 }
 
 at::Tensor TwinStore::adopt(const at::Tensor& wide, at::ScalarType type, const at::Tensor& like,
-Roundings sources) {
+                            Roundings sources) {
   at::Tensor real = like;
   if (!like.defined() || like.sizes() != wide.sizes()) {
     const at::Tensor values = whole_storage(wide).to(c10::toRealValueType(type));
@@ -302,7 +304,8 @@ void TwinStore::note_roundings(const at::Tensor& real, const at::Tensor& wide, R
   Twin& twin = found->second;
   twin.lineage = coarser(twin.lineage, sources.lineage);
   std::erase_if(twin.coarse_parts, [&](const auto& part) { return overlap(part.first, written); });
-  if (epsilon(sources.digits) > epsilon(own)) twin.coarse_parts.emplace_back(written, sources.digits);
+  if (epsilon(sources.digits) > epsilon(own))
+    twin.coarse_parts.emplace_back(written, sources.digits);
 }
 
 Roundings TwinStore::roundings(const at::Tensor& real) const {
@@ -335,8 +338,9 @@ void TwinStore::add_leak(Leak leak) {
   if (leak.line.empty()) leak.line = source_line_();
   const std::scoped_lock lock(mutex_);
   leaked_ = coarser(leaked_, leak.precision);
-  const auto known = std::ranges::find_if(
-      leaks_, [&](const Leak& other) { return other.kind == leak.kind && other.line == leak.line; });
+  const auto known = std::ranges::find_if(leaks_, [&](const Leak& other) {
+    return other.kind == leak.kind && other.line == leak.line;
+  });
   if (known != leaks_.end()) {
     known->precision = coarser(known->precision, leak.precision);
   } else if (leaks_.size() < kMaxLeaks) {

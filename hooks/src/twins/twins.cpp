@@ -17,19 +17,22 @@ class TwinKernel : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) const {
     const auto first = stack->end() - std::ssize(traits_.uses);
-    keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+    keys = keys &
+           c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
     // This kernel has replaced the one that picks a factory's backend.
     if (traits_.options) {
       const auto options = first + static_cast<std::ptrdiff_t>(*traits_.options);
-      keys = keys | c10::DispatchKeySet(c10::computeDispatchKey(options[0].toOptional<at::ScalarType>(),
-                                              options[1].toOptional<at::Layout>(),
-                                              options[2].toOptional<at::Device>()));
+      keys = keys | c10::DispatchKeySet(c10::computeDispatchKey(
+                        options[0].toOptional<at::ScalarType>(),
+                        options[1].toOptional<at::Layout>(), options[2].toOptional<at::Device>()));
     }
     TwinStore* store = active_store;
-    if (store == nullptr || RealOpsGuard::is_active() || keys.has_backend(c10::BackendComponent::MetaBit))
+    if (store == nullptr || RealOpsGuard::is_active() ||
+        keys.has_backend(c10::BackendComponent::MetaBit))
       return op.redispatchBoxed(keys, stack);
 
-    TwinCall call{*store, traits_, op, keys, {std::move_iterator(first), std::move_iterator(stack->end())}};
+    TwinCall call{
+        *store, traits_, op, keys, {std::move_iterator(first), std::move_iterator(stack->end())}};
     stack->erase(first, stack->end());
     const bool communicates = traits_.kind == OpTraits::Kind::communicates;
     for (c10::IValue& result : (communicates ? run_collective : run_op)(std::move(call)))
@@ -56,8 +59,8 @@ void register_kernels() {
     if (!traits) continue;
     handles->push_back(dispatcher.registerImpl(
         name, c10::DispatchKey::BackendSelect,
-        c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(
-            std::make_unique<TwinKernel>(std::move(*traits)))),
+        c10::KernelFunction::makeFromBoxedKernel(
+            c10::BoxedKernel::makeFromFunctor(std::make_unique<TwinKernel>(std::move(*traits)))),
         std::nullopt, nullptr, "ttrace's twins"));
   }
 }
@@ -83,7 +86,8 @@ ExactValues values_of(const at::Tensor& tensor) {
   const RealOpsGuard real_ops;
   std::ignore = store->target(tensor);
   const auto [digits, lineage] = store->roundings(tensor);
-  return {store->read(tensor, ""), {.real = value_dtype(tensor), .digits = digits, .lineage = lineage}};
+  return {store->read(tensor, ""),
+          {.real = value_dtype(tensor), .digits = digits, .lineage = lineage}};
 }
 
 at::Tensor from_numbers(const std::function<at::Tensor()>& make,

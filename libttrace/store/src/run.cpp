@@ -99,7 +99,7 @@ std::optional<Run> read_run(const fs::path& folder) {
             .without_dropout = json.value("without_dropout", false),
             .ops = json.value("ops", std::set<std::string>()),
             .stops = json.value("stops", false),
-.exact = json.value("exact", false)};
+            .exact = json.value("exact", false)};
     if (json.contains("substitution")) {
       const bool choices = json["substitution"] == "choices";
       run.substitution = choices ? Substitution::routing : Substitution::activations;

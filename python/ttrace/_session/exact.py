@@ -45,7 +45,7 @@ def _watch_borders() -> None:
     _wrap(torch.Tensor, "numpy", functools.partial(_export, _twins.Export.numpy))
     _wrap(torch.Tensor, "__reduce_ex__", functools.partial(_export, _twins.Export.pickle))
     # These libraries' kernels have no float64, so torch is to use its own.
-    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    torch._C._set_mkldnn_enabled(False)
     if torch.cuda.is_available():
         torch.backends.cuda.enable_flash_sdp(False)
         torch.backends.cuda.enable_mem_efficient_sdp(False)

@@ -28,7 +28,8 @@ bool may_keep_other_master(const RunGraph& run, const TensorId& id) {
   return (run.info().has_settings && settings.numbers.empty()) ||
          std::ranges::any_of(run.tensors(), [&](const Tensor* state) {
            return state->id.role == Role::state && state->id.module == id.module &&
-                  weight_of(state->id).path == id.path && !is_coarser(state->real_dtype(), DType::f32) &&
+                  weight_of(state->id).path == id.path &&
+                  !is_coarser(state->real_dtype(), DType::f32) &&
                   run.info().role_of(NameOf::state, state->id.path.substr(id.path.size() + 1)) ==
                       NameRole::none;
          });
@@ -91,9 +92,10 @@ CheckResult check_lasting_dtypes(const CheckInput& in, Turn turn) {
     auto evidence = id.role == Role::update ? coarser_small_state(in, id) : std::nullopt;
     if (is_coarser(theirs->real_dtype(), result.tensor().real_dtype()) &&
         !is_on_purpose(in, id, theirs->real_dtype()) && lasts(in, result)) {
-      evidence = Evidence{
-          "coarser-state",
-          {{"tensor", id}, {"candidate", theirs->real_dtype()}, {"reference", result.tensor().real_dtype()}}};
+      evidence = Evidence{"coarser-state",
+                          {{"tensor", id},
+                           {"candidate", theirs->real_dtype()},
+                           {"reference", result.tensor().real_dtype()}}};
     }
     if (!evidence) continue;
     Finding*& finding = by_parameter[parameter_name(id)];

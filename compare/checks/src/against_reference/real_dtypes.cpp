@@ -16,7 +16,8 @@ DType allowed_lineage(const CheckInput& in, const TensorResult& result) {
   if (in.reference.uses_fp8() || in.candidate.prevails_in_fp8()) return DType::e5m2;
   const bool forward = is_forward(ours.id.role);
   const bool sums_coarsely = !is_activation(ours.id.role) && in.candidate.info().reduces_in_16_bits;
-  return coarser(in.results.tolerances.real_dtype(!forward), sums_coarsely ? DType::bf16 : DType::f32);
+  return coarser(in.results.tolerances.real_dtype(!forward),
+                 sums_coarsely ? DType::bf16 : DType::f32);
 }
 
 /// Lasting state must also keep the digits of its own dtype, which has a check of its own. It may
@@ -32,20 +33,24 @@ DType allowed_digits(const CheckInput& in, const TensorResult& result) {
   return model != in.reference.prevailing_dtype(false) ? coarser(kept, model) : kept;
 }
 
-std::optional<Finding> coarser_than(DType allowed, const CheckInput& in, const TensorResult& result, TwinField field) {
+std::optional<Finding> coarser_than(DType allowed, const CheckInput& in, const TensorResult& result,
+                                    TwinField field) {
   const DType ours = result.tensor().coarsest(field);
   std::set<int> ranks;
   for (const Shard& shard : result.pair.candidate->shards) {
-    if (epsilon(shard.record->twin.*field) > epsilon(coarser(allowed, ours))) ranks.insert(shard.rank);
+    if (epsilon(shard.record->twin.*field) > epsilon(coarser(allowed, ours)))
+      ranks.insert(shard.rank);
   }
   if (ranks.empty()) return std::nullopt;
   Finding finding = finding_on(result.id(), result.phase, std::vector(ranks.begin(), ranks.end()));
   if (result.tensor().call >= 0)
-    finding.subject = finding.module = in.reference.module_of(in.reference.producer_of(result.tensor()));
+    finding.subject = finding.module =
+        in.reference.module_of(in.reference.producer_of(result.tensor()));
   finding.cause = Cause::low_precision;
-  finding.evidence = {Evidence{"coarser-digits", {{"tensor", result.id()},
-                               {"candidate", result.pair.candidate->coarsest(field)},
-                               {"reference", ours}}}};
+  finding.evidence = {Evidence{"coarser-digits",
+                               {{"tensor", result.id()},
+                                {"candidate", result.pair.candidate->coarsest(field)},
+                                {"reference", ours}}}};
   return finding;
 }
 

@@ -31,9 +31,9 @@ CheckResult check_reduction_dtype(const CheckInput& in, Turn turn) {
     Finding& finding =
         findings.emplace_back(finding_on(result->id(), Phase::gradients, *result->comparison));
     finding.cause = Cause::low_precision;
-    finding.evidence = {
-        Evidence{"coarse-reduction",
-                 {{"all", all}, {"stored", result->pair.candidate->real_dtype()}, {"digits", dtype}}}};
+    finding.evidence = {Evidence{
+        "coarse-reduction",
+        {{"all", all}, {"stored", result->pair.candidate->real_dtype()}, {"digits", dtype}}}};
     if (!all) continue;
     finding.subject = finding.module = "";
     finding.tensors = static_cast<int>(telling);

@@ -24,7 +24,8 @@ class Tolerances {
   [[nodiscard]] DType dtype() const { return noise(true).dtype; }
   /// The coarsest that an ordinary run is allowed in the forward pass, or in the whole step.
   [[nodiscard]] DType real_dtype(bool with_backward) const {
-    return coarser((with_backward ? backward_ : forward_).dtype, allowances.candidate_dtype(with_backward));
+    return coarser((with_backward ? backward_ : forward_).dtype,
+                   allowances.candidate_dtype(with_backward));
   }
   [[nodiscard]] bool is_quantized() const { return noise(true).quantized > 0; }
   /// Whether errors are still kept from travelling from module to module.

@@ -53,7 +53,8 @@ struct Run {
 
   /// An altered job must end with its last traced block, before it can save a checkpoint.
   [[nodiscard]] bool altered() const {
-    return jitter || !weights_from.empty() || substitution != Substitution::none || without_dropout || exact;
+    return jitter || !weights_from.empty() || substitution != Substitution::none ||
+           without_dropout || exact;
   }
 };
 

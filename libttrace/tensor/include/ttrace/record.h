@@ -33,7 +33,8 @@ struct TwinDTypes {
   DType real = DType::f64;  ///< The dtype that the job sees.
   /// What an ordinary run would last have rounded it to: coarser than `real` after an upcast.
   DType digits = DType::f64;
-  DType lineage = DType::f64;  ///< The coarsest that it would have been computed through in this step.
+  DType lineage =
+      DType::f64;  ///< The coarsest that it would have been computed through in this step.
   DType precision = DType::f64;  ///< Coarser than float64 if it may depend on a leak.
 
   friend bool operator==(const TwinDTypes&, const TwinDTypes&) = default;
