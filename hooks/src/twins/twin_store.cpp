@@ -223,6 +223,7 @@ void TwinStore::round_back(const at::Tensor& real, const at::Tensor& wide, Round
     const std::int64_t parts = real.is_complex() ? 2 : 1;
     real.resize_({(extent_of(wide).end / parts) - real.storage_offset()});
     real.as_strided_(wide.sizes(), wide.strides());
+    target(real).copy_(wide);
   }
   without_repeats(real).copy_(without_repeats(wide));
   note_roundings(real, wide, sources);
