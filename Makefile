@@ -24,6 +24,7 @@ MAKEFLAGS += --no-print-directory
 
 BIN       := $(VENV)/bin
 PEERS     := build/peers
+STACKS    := build/stacks
 PACKAGES  := $(VENV)/.packages-installed
 INSTALLED := $(VENV)/.ttrace-installed-unity-$(UNITY)
 # Folders count too, because removing a source changes only its folder.
@@ -35,7 +36,7 @@ PIP_BUILD := --no-build-isolation --no-deps $(addprefix -Ccmake.define., \
              CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CXX_FLAGS_RELEASE=-O2 \
              CMAKE_EXPORT_COMPILE_COMMANDS=ON CMAKE_UNITY_BUILD=$(UNITY) TTRACE_TORCH=ON)
 
-.PHONY: accuracy-exact mutants-exact test-gpu test-huge sanitize-threads
+.PHONY: stacks test-stacks test-oldest accuracy-exact mutants-exact test-gpu test-huge sanitize-threads
 .PHONY: setup system venv demo test build-cpp test-cpp test-python test-install test-newest \
         mutants zoo zoo-live faults accuracy bench plot sanitize wheel lint lint-python lint-cpp format clean
 .PHONY: build-sanitizers fuzz fuzz-trace fuzz-yaml
@@ -70,7 +71,21 @@ build-cpp: system
 test-cpp: build-cpp
 	ctest --preset no-torch --parallel $(CMAKE_BUILD_PARALLEL_LEVEL)
 
-test-python: setup
+# Megatron-Core has its training loop from 0.17 on, and uses TransformerEngine if it can find it.
+# So each of the two gets a folder of its own.
+INSTALL_APART = $(BIN)/pip install --quiet --no-deps --ignore-requires-python --target $(STACKS)
+stacks: $(STACKS)/.installed
+$(STACKS)/.installed: requirements/stacks.txt | venv
+	rm -rf $(STACKS)
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(INSTALL_APART)/common --no-build-isolation -r $<
+	$(INSTALL_APART)/megatron --only-binary :all: megatron-core==0.17.1
+	$(INSTALL_APART)/engine transformer-engine==2.21.0
+	@touch $@
+
+test-stacks: setup stacks
+	$(BIN)/pytest tests/stacks -m 'sweep or not sweep' $(PYTEST_FLAGS)
+
+test-python: setup stacks
 	@scripts/install-packages.sh $(PYTHON) test
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
@@ -130,6 +145,9 @@ build/python3.13/bin/python:
 
 test-newest: build/python3.13/bin/python
 	$(MAKE) test PYTHON=$< VENV=.venv-newest BUILD=build/newest REQUIREMENTS=requirements/newest.txt
+
+test-oldest:
+	$(MAKE) demo VENV=.venv-oldest BUILD=build/oldest REQUIREMENTS=requirements/oldest.txt
 
 sanitize-threads:
 	@scripts/install-packages.sh $(PYTHON) fuzz

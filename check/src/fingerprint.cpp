@@ -90,7 +90,8 @@ std::optional<Fingerprint> Fingerprint::take(const Gate& gate, const fs::path& f
   launcher.set_status("looking for a kept reference");
   Fingerprint result;
   result.add("the command", gate.reference.command);
-  result.add("the choice of steps", fmt::format("{}:{}", gate.steps.begin, gate.steps.end));
+  result.add("the choice of steps",
+             gate.steps ? fmt::format("{}:{}", gate.steps->begin, gate.steps->end) : "");
   result.add("the choice of exact mode", gate.exact ? "on" : "off");
   result.add("ttrace's version", TTRACE_VERSION);
   const std::string& command = gate.reference.command;

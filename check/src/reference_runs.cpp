@@ -79,6 +79,17 @@ void link_recording(const fs::path& kept, const fs::path& folder, const std::str
   fs::copy_file(kept.string() + ".log", folder.string() + ".log", ignored);
 }
 
+Run first_run(const Gate& gate) {
+  constexpr int kMaxSteps = 10;
+  constexpr double kMaxLossScale = 0x1p16;  // Where torch starts it.
+  Run run{.steps = gate.steps.value_or(Steps{0, kMaxSteps}),
+          .stops = true,
+          .exact = gate.exact,
+          .max_loss_scale = kMaxLossScale};
+  if (!gate.steps) run.learning_steps = Steps().end;
+  return run;
+}
+
 }  // namespace
 
 ReferenceRuns::ReferenceRuns(const Gate& gate, const fs::path& folder, Recorder& recorder)
@@ -87,7 +98,7 @@ ReferenceRuns::ReferenceRuns(const Gate& gate, const fs::path& folder, Recorder&
       plain_{.command = {"sh", "-c", gate.reference.command},
              .folder = folder / "reference",
              .log = folder / "reference.log",
-             .run = {.steps = gate.steps, .stops = true, .exact = gate.exact},
+             .run = first_run(gate),
              .timeout = gate.reference.timeout} {
   if (!gate.reference.depends_on.empty())
     fingerprint_ = Fingerprint::take(gate, folder, recorder.launcher());
@@ -105,14 +116,14 @@ void ReferenceRuns::unless_failed_before(const fs::path& result, Work work) {
   }
 }
 
-const Recording& ReferenceRuns::without_dropout() {
-  if (!without_dropout_) {
-    Recording recording = plain_.follow_up("no-dropout");
-    recording.run.without_dropout = true;
-    unless_failed_before(recording.folder, [&] { reuse_or_record(recording); });
-    without_dropout_ = std::move(recording);
-  }
-  return *without_dropout_;
+const Recording& ReferenceRuns::altered(const Recording& from, const std::string& suffix,
+                                        const std::function<void(Run&)>& alter) {
+  Recording recording = from.follow_up(suffix);
+  if (const auto found = altered_.find(recording.folder); found != altered_.end())
+    return found->second;
+  alter(recording.run);
+  unless_failed_before(recording.folder, [&] { reuse_or_record(recording); });
+  return altered_.emplace(recording.folder, recording).first->second;
 }
 
 /// A key is the fingerprint, an empty line, and the run's id and the steps that were recorded.
@@ -139,12 +150,13 @@ fs::path ReferenceRuns::reuse(const Recording& recording) const {
   return {};
 }
 
-fs::path ReferenceRuns::reuse_or_record(const Recording& recording) {
+fs::path ReferenceRuns::reuse_or_record(Recording& recording) {
   fs::path kept = fingerprint_ && gate_.reuse ? reuse(recording) : fs::path();
   if (kept.empty()) {
     recorder_.set_status("recording " + recording.folder.string());
-    recorder_.record(recording);
+    recorder_.record_finite_steps(recording);
   } else {
+    recording.run = read_run(recording.folder).value();
     recorder_.launcher().print(
         fmt::format("reusing {}: its command, files and libraries are unchanged", kept.string()));
   }

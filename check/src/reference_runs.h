@@ -13,7 +13,9 @@ class ReferenceRuns {
   ReferenceRuns(const Gate& gate, const std::filesystem::path& folder, Recorder& recorder);
 
   [[nodiscard]] const Recording& plain() const { return plain_; }
-  [[nodiscard]] const Recording& without_dropout();
+  /// One of these recordings, altered. Each suffix must stand for one alteration.
+  [[nodiscard]] const Recording& altered(const Recording& from, const std::string& suffix,
+                                         const std::function<void(Run&)>& alter);
   /// Empty if the plain recording is new.
   [[nodiscard]] const std::filesystem::path& reused_from() const { return reused_from_; }
 
@@ -27,7 +29,7 @@ class ReferenceRuns {
 
  private:
   /// Returns the folder that it reused, if any.
-  std::filesystem::path reuse_or_record(const Recording& recording);
+  std::filesystem::path reuse_or_record(Recording& recording);
   [[nodiscard]] std::filesystem::path reuse(const Recording& recording) const;
   /// Writes the key by which later checks reuse it, unless the fingerprint no longer holds.
   void write_key(const Recording& recording);
@@ -39,7 +41,7 @@ class ReferenceRuns {
   Recorder& recorder_;
   std::optional<Fingerprint> fingerprint_;
   Recording plain_;
-  std::optional<Recording> without_dropout_;
+  std::map<std::filesystem::path, Recording> altered_;
   std::filesystem::path reused_from_;
   std::map<std::filesystem::path, Problem> failures_;
 };

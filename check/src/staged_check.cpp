@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "ttrace/render.h"
+
 namespace ttrace {
 namespace {
 
@@ -69,12 +71,28 @@ Report StagedCheck::reach_verdict() {
   } catch (const Error& error) {
     report_ = {.problem = error.problem()};
   }
-  return std::move(report_);
+  return with_padding(std::move(report_));
+}
+
+/// The runs after it had the padding masked, so their report is on all the rest.
+Report StagedCheck::with_padding(Report report) const {
+  if (!padding_) return report;
+  std::erase_if(report.notes, [](const Evidence& note) {
+    return note.kind == "padded" || note.kind == "unused-rule";
+  });
+  auto& findings = padding_->waiver.empty() ? report.findings : report.waived;
+  findings.insert(findings.begin(), *padding_);
+  if (!padding_->waiver.empty()) return report;
+  if (const auto problem = problem_of(report))
+    report.notes.push_back(Evidence{"rest-not-compared", {{"why", problem->summary}}});
+  report.problem.reset();
+  report.verdict = Verdict::diverged;
+  return report;
 }
 
 void StagedCheck::run_stages() {
   recorder_.set_status("recording " + candidate_.folder.string());
-  recorder_.record(candidate_);
+  recorder_.record_finite_steps(candidate_);
   // Uncalibrated at first, so that no jobs are spent on runs that cannot be compared.
   ReferenceRuns::deactivate_calibration(*reference_);
   compare_runs();
@@ -84,6 +102,7 @@ void StagedCheck::run_stages() {
   const fs::path plain_reference = reference_->folder;
   const Report plain = report_;
   const auto with_dropout = turn_off_dropout();
+  mask_padding();
   if (report_.verdict == Verdict::incomparable && report_.remedy != Remedy::replay_routing &&
       report_.remedy != Remedy::isolate)
     return;
@@ -94,7 +113,7 @@ void StagedCheck::run_stages() {
     if (report_.audited_masks == 0) notes_.push_back(Evidence{"no-mask-audited"});
     if (report_.verdict == Verdict::diverged) return;
     // The fault needs dropout on, as a missing factor of 1 / (1 - p) does.
-    if (plain.verdict == Verdict::diverged && drew_same_masks(plain) &&
+    if (plain.verdict == Verdict::diverged && !padding_ && drew_same_masks(plain) &&
         !traits_of(plain_reference).may_hide_dropout &&
         !traits_of(*with_dropout).may_hide_dropout) {
       report_ = plain;
@@ -183,7 +202,8 @@ std::optional<fs::path> StagedCheck::turn_off_dropout() {
   }
   if (!traits_of(candidate_.folder).has_dropout) return std::nullopt;
   fs::path with_dropout = candidate_.folder;
-  reference_ = &references_.without_dropout();
+  reference_ =
+      &references_.altered(*reference_, "no-dropout", [](Run& run) { run.without_dropout = true; });
   ReferenceRuns::deactivate_calibration(*reference_);
   start_follow_up("no-dropout", "dropout masks differ between layouts");
   candidate_.run.without_dropout = true;
@@ -191,6 +211,43 @@ std::optional<fs::path> StagedCheck::turn_off_dropout() {
   compare_runs();
   notes_.push_back(Evidence{"dropout-turned-off"});
   return with_dropout;
+}
+
+/// Padding that enters the softmax changes the loss, and so would hide every other fault.
+void StagedCheck::mask_padding() {
+  const auto& findings = report_.findings.empty() ? report_.waived : report_.findings;
+  const auto found = std::ranges::find(findings, Cause::unmasked_padding, &Finding::cause);
+  if (found == findings.end() || !has_room(1, Evidence{"no-room-to-mask"})) return;
+  const auto rows = [&](std::size_t field) {
+    return std::get<Shape>(found->evidence.front().fields.at(field).value).front();
+  };
+  const Padding padding{std::max(rows(0), rows(1)), std::min(rows(0), rows(1))};
+  if (padding.size == padding.kept) return;
+  const Finding finding = *found;
+  const Report unmasked = report_;
+  const Recording* const reference = reference_;
+  const Recording candidate = candidate_;
+  const auto mask = [&](Run& run) { run.masked_padding = padding; };
+  if (rows(0) > rows(1)) {
+    reference_ = &references_.altered(*reference_, fmt::format("masked-{}", padding.kept), mask);
+    ReferenceRuns::deactivate_calibration(*reference_);
+  } else {
+    start_follow_up("masked", "the vocabulary is padded further");
+    mask(candidate_.run);
+    recorder_.record(candidate_);
+  }
+  compare_runs();
+  if (std::ranges::count(report_.findings, Cause::unmasked_padding, &Finding::cause) +
+          std::ranges::count(report_.waived, Cause::unmasked_padding, &Finding::cause) >
+      0) {
+    // What is padded is no vocabulary, or its logits are out of reach.
+    report_ = unmasked;
+    reference_ = reference;
+    candidate_ = candidate;
+    return;
+  }
+  padding_ = finding;
+  notes_.push_back(Evidence{"padding-masked", {{"kept", padding.kept}}});
 }
 
 void StagedCheck::calibrate() {
@@ -229,7 +286,7 @@ void StagedCheck::narrow_down(Report& report) {
 
 void StagedCheck::isolate(Report& report) {
   if (!calibrate_isolation(1)) return;
-  const int end = report.findings.front().step + 1;
+  const int end = report.findings.at(padding_ && padding_->waiver.empty() ? 1 : 0).step + 1;
   CompareOptions options = request_.options;
   options.steps = {candidate_.run.steps.begin, end};
   const fs::path earlier = candidate_.folder;
@@ -242,7 +299,7 @@ void StagedCheck::isolate(Report& report) {
     notes_.push_back(Evidence{"not-in-isolation"});
     return;
   }
-  report = std::move(found);
+  report = with_padding(std::move(found));
   find_op(report, options);
 }
 
@@ -266,7 +323,7 @@ void StagedCheck::find_op(Report& report, CompareOptions options) {
   recorder_.record(with_ops);
   options.reference_ops = with_ops.folder;
   Report found = compare(reference_->folder, candidate_.folder, options);
-  if (found.verdict == Verdict::diverged) report = std::move(found);
+  if (found.verdict == Verdict::diverged) report = with_padding(std::move(found));
 }
 
 bool StagedCheck::has_room(int jobs, Evidence otherwise) {

@@ -21,6 +21,8 @@ class StagedCheck {
   void run_stages();
   [[nodiscard]] bool load_weights();
   [[nodiscard]] std::optional<std::filesystem::path> turn_off_dropout();
+  void mask_padding();
+  [[nodiscard]] Report with_padding(Report report) const;
   void calibrate();
   void replay_routing();
   void sharpen();
@@ -42,8 +44,9 @@ class StagedCheck {
   const Recording* reference_;  ///< The one of `references_` that is being compared with.
   Recording candidate_;         ///< The latest.
   Report report_;
-  std::vector<Evidence> notes_;  ///< Kept apart, since each run replaces the report.
-  std::vector<Finding> waived_;  ///< Likewise.
+  std::vector<Evidence> notes_;     ///< Kept apart, since each run replaces the report.
+  std::vector<Finding> waived_;     ///< Likewise.
+  std::optional<Finding> padding_;  ///< Set once the padding is masked.
   bool calibrated_ = false;
   bool should_narrow_ = false;
 };

@@ -87,6 +87,7 @@ int run_record(const Arguments& arguments) {
       .command = arguments.command,
       .folder = arguments.folder,
       .run = {.steps = setting(arguments, "steps", parse_step_range).value_or(Steps{}),
+              .without_dropout = arguments.no_dropout,
               .exact = arguments.settings.contains("exact")},
       .weights_from = reference_of(arguments),
       .rules = rules_of(arguments),

@@ -28,6 +28,7 @@ struct Arguments {
   int threads = 0;
   std::optional<bool> mpi;
   bool no_reuse = false;
+  bool no_dropout = false;
   bool overwrite = false;
   bool statistics = false;
 };

@@ -58,7 +58,7 @@ CLI::App* add_check(CLI::App& app, Arguments& a) {
   add_value(check, "--reference", "CMD", a.reference, "Without a file: the trusted job, for sh -c");
   add_value(check, "--candidate", "CMD", a.candidate, "Without a file: the job to check");
   add_setting(check, a, "dir", "DIR", "Where to keep traces and logs (default: ttrace-runs)");
-  add_setting(check, a, "steps", "A:B", "Steps A to B - 1 (default: 0:2)");
+  add_setting(check, a, "steps", "A:B", "Steps A to B - 1 (default: the first two that learn)");
   add_exact_option(check, a);
   add_setting(check, a, "timeout", "TIME", "The limit for each job, as 90s or 10m (default: 1h)");
   add_setting(check, a, "total-timeout", "TIME", "The limit for all jobs together");
@@ -106,6 +106,8 @@ CLI::App* add_record(CLI::App& app, Arguments& a) {
       ->add_flag("--calibrate-isolation", a.record.calibrate_isolation,
                  "And twice more, for candidates recorded with --isolate")
       ->needs(calibrate);
+  record->add_flag("--no-dropout", a.no_dropout,
+                   "Turn dropout off, as its masks differ between layouts");
   add_value(record, "--weights-from", "REFERENCE", a.reference, "Start from this trace's weights");
   auto* isolate = add_value(record, "--isolate", "REFERENCE", a.isolate,
                             "Feed every module this trace's tensors")

@@ -8,12 +8,19 @@
 
 #include "console.h"
 #include "ttrace/render.h"
+#include "ttrace/shell.h"
 #include "ttrace/trace.h"
 
 namespace ttrace {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// Other steps of a GitHub workflow have written to this file, or will.
+bool is_job_summary(const std::string& path) {
+  std::error_code ignored;
+  return fs::equivalent(path, environment_variable("GITHUB_STEP_SUMMARY"), ignored);
+}
 
 template <typename AnyReport>
 void write_reports(const ReportFiles& files, const AnyReport& report) {
@@ -25,7 +32,9 @@ void write_reports(const ReportFiles& files, const AnyReport& report) {
   std::optional<Problem> failure;
   for (const auto& [path, render] : all) {
     try {
-      if (!path.empty()) write_text(path, render(report));
+      if (path.empty()) continue;
+      const std::string before = is_job_summary(path) ? read_text(path) : "";
+      write_text(path, before + (before.empty() ? "" : "\n") + render(report));
     } catch (const Error& error) {
       failure = error.problem();
     }
@@ -33,10 +42,11 @@ void write_reports(const ReportFiles& files, const AnyReport& report) {
   if (failure) throw Error(*failure);
 }
 
-/// A device or a pipe. /dev/stdout is one, wherever it leads.
+/// What can only be added to: a device, a pipe or a job's summary. /dev/stdout is one, wherever it
+/// leads.
 bool is_stream(const std::string& path) {
   std::error_code ignored;
-  return fs::is_other(path, ignored) || path.starts_with("/dev/std") ||
+  return is_job_summary(path) || fs::is_other(path, ignored) || path.starts_with("/dev/std") ||
          path.starts_with("/dev/fd/") || path.starts_with("/proc/");
 }
 

@@ -2,11 +2,11 @@
 #include <pybind11/chrono.h>
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
-#include <pybind11/stl/filesystem.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "paths.h"
 #include "translate.h"
 #include "ttrace/alter.h"
 #include "ttrace/group_communicator.h"
@@ -38,6 +38,9 @@ void bind_run(py::module_& m) {
       .def_readonly("begin", &Steps::begin)
       .def_readonly("end", &Steps::end)
       .def("contains", &Steps::contains);
+  py::class_<Padding>(m, "Padding")
+      .def_readonly("size", &Padding::size)
+      .def_readonly("kept", &Padding::kept);
   py::class_<Run>(m, "Run")
       .def(py::init<>())
       .def_readwrite("id", &Run::id)
@@ -51,6 +54,9 @@ void bind_run(py::module_& m) {
       .def_readonly("without_dropout", &Run::without_dropout)
       .def_readonly("stops", &Run::stops)
       .def_readonly("exact", &Run::exact)
+      .def_readonly("masked_padding", &Run::masked_padding)
+      .def_readonly("max_loss_scale", &Run::max_loss_scale)
+      .def_readonly("learning_steps", &Run::learning_steps)
       .def_property_readonly("altered", &Run::altered);
   m.def("parse_steps", &parse_steps);
   m.def("read_run", &read_run);
@@ -63,6 +69,7 @@ void bind_run(py::module_& m) {
 
   py::class_<Plan>(m, "Plan")
       .def(py::init([](const std::filesystem::path& folder) { return Plan(folder / kPlanFile); }))
+      .def("shape_of_weight", &Plan::shape_of_weight)
       .def("load", [](const Plan& plan, const std::string& name, const at::Tensor& local,
                       const std::string& layout, int rank, int world_size) {
         load_weight(plan, name, {local.detach(), parse_layout(layout)}, rank, world_size);
@@ -161,6 +168,7 @@ void bind_twins(py::module_ m) {
       .value("pickle", Leak::Kind::pickle);
   m.def("start", &twins::start);
   m.def("set_inside_step", &twins::set_inside_step);
+  m.def("outside_step", &twins::outside_step);
   m.def("from_numbers", &twins::from_numbers);
   m.def("note_export", &twins::note_export, NoGil());
   m.def("note_address_taken", &twins::note_address_taken, NoGil());

@@ -1,8 +1,8 @@
 // Binds the part of ttrace that needs no torch: comparing, reading, calibrating and checking.
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
-#include <pybind11/stl/filesystem.h>
 
+#include "paths.h"
 #include "translate.h"
 #include "ttrace/agree.h"
 #include "ttrace/compare.h"

@@ -14,15 +14,26 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(kind, type) and isinstance(value, kind)
 
 
-def live_instances(module: str, name: str) -> list[Any]:
-    """All live objects of the class `module.name`. `isinstance` would wake up lazy proxies."""
+def live_instances(module: str, name: str, *, collect: bool = False) -> list[Any]:
+    """All objects of the class `module.name`. Unless it is to `collect` first, which is slow, some
+    may be garbage. `isinstance` would wake up lazy proxies."""
     kind = getattr(sys.modules.get(module), name, None)
     if kind is None:
         return []
-    gc.collect()
-    everything = gc.get_objects()
-    kinds = {other for other in set(map(type, everything)) if kind in other.__mro__}
+    if collect:
+        gc.collect()
+    kinds, pending = set(), [kind]
+    while pending:
+        kinds.add(found := pending.pop())
+        pending += type.__subclasses__(found)
+    everything = gc.get_referrers(*kinds) if len(kinds) < 8 else gc.get_objects()
     return [value for value in everything if type(value) in kinds]
+
+
+def attributes_of(module: str, name: str, *attributes: str) -> list[tuple[object, str]]:
+    """Those that `module.name` has, or the module itself if `name` is empty, each with its owner."""
+    owner = getattr(sys.modules.get(module), name, None) if name else sys.modules.get(module)
+    return [(owner, attribute) for attribute in attributes if hasattr(owner, attribute)]
 
 
 def stack_frames() -> Iterator[tuple[str, FrameType]]:

@@ -14,7 +14,7 @@ constexpr std::string_view kAllReduceAdvice =
 // clang-format off
 constexpr Sentence kSentences[] = {
     // Findings of the checks.
-    {"samples-differ", "[{lost} of the reference's {total} samples never reached the candidate]\n[{repeated} of the candidate's samples repeat others]\n[{foreign} of the candidate's samples are not in the reference]",
+    {"samples-differ", "[{lost} of the reference's {total} samples never reached the candidate]\n[{repeated} of the candidate's samples repeat others]\n[{foreign} of the candidate's samples are not in the reference]\n{settings}",
      "[{foreign:.0}the two runs' global batches overlap but are not the same|samples are dropped or dealt out twice, as when data-parallel ranks read the same data]"},
     {"other-shape", "{reason}", "the two models differ in shape, or a shard is missing"},
     {"dropped-weight", "the reference has it, and no rank of the candidate does",
@@ -83,6 +83,8 @@ constexpr Sentence kSentences[] = {
     {"microbatch-count", "[{inverse}one over ]the number of microbatches"},
     {"scaled-norm", "the gradient norm is {factor} times the reference, although the gradients match",
      "the norm counts shards or replicas wrongly, or is taken of partial sums"},
+    {"clipped-factor", "before clipping, the gradients are {factor} times the reference[, which is {sizes}]",
+     "the loss or the gradients are scaled or averaged wrongly"},
     {"scale-by-microbatch", "in each microbatch, {tensor} is the reference times a factor of its own, from {least:#.3g} to {most:#.3g}",
      "microbatches or ranks are weighted wrongly, as in a mean of means over unequal counts"},
     {"permuted-weight", "it has exactly the reference's norm, but its elements lie elsewhere", "it was cut, ordered or transposed wrongly"},
@@ -106,17 +108,22 @@ constexpr Sentence kSentences[] = {
     {"same-line", "the same line goes wrong in {subject}"},
 
     // Why two runs cannot be compared. The first line is the summary.
-    {"unrelated-data", "the two runs got unrelated data in step {step}\nnone of the reference's {reference_samples} samples is among the candidate's {candidate_samples}\nsamples are known by the model's first input: {reference_input} there, {candidate_input} here",
+    {"unrelated-data", "the two runs got unrelated data in step {step}\nnone of the reference's {reference_samples} samples is among the candidate's {candidate_samples}\nsamples are known by the model's first input: {reference_input} there, {candidate_input} here\n{settings}",
      "give both runs the same global batch: one seed for the data, whatever the rank"},
     {"one-run-exact", "only the [{reference}reference|candidate] was recorded in exact mode", "record both runs with --exact, or neither; a live check needs a reference without it"},
     {"input", "'{name}' of {shape}"},
+    {"data-setting", "{name} is {candidate} in the candidate, and {reference} in the reference"},
+    {"other-names", "the two runs name their weights differently\n{count} of the reference's weights are not in the candidate under their names\nthe reference has {reference}, and the candidate {candidate}",
+     "[{wrapped}one model is inside a wrapper that ttrace does not know; remove it with an adapter, or rename its modules in a rules file|rename them in a rules file; a wrapper that flattens its parameters needs an adapter]"},
+    {"unknown-optimizer", "the candidate is trained by an optimizer that ttrace does not know\nnone of its parameters shows a {role}\n[its optimizer steps {outside} tensor(s) that are no parameters of the model]",
+     "pass the optimizer to ttrace.trace; one that keeps its own copies of the parameters needs an adapter"},
     {"no-input", "no tensor"},
     {"unrelated-weights", "the two runs start from unrelated weights\n{unrelated} of {total} weight matrices have nothing in common with the reference's, {first} first\none seed gives different weights under different shardings",
      "load one checkpoint in both, or record the candidate with --weights-from REFERENCE"},
     {"other-random-draws", "the two runs drew different dropout masks or other random numbers\nthey agree up to the draw in [{module}|the model], in step {step}\none seed gives different draws under different shardings",
-     "record both with dropout and other noise off[ ({flags})]; `ttrace check` turns off the dropout that it can find"},
+     "record both with --no-dropout, and with other noise off[ ({flags})]; `ttrace check` turns off the dropout that it can find"},
     {"reference-overflows", "the reference's gradients are not finite in step {step}\n{tensor_id} holds NaN or infinity",
-     "with FP16, lower the initial loss scale, or trace later steps with --steps"},
+     "with FP16, lower the initial loss scale, as `ttrace check` does with a dynamic one, or trace later steps with --steps"},
     {"reference-is-nan", "the reference's result is not finite in step {step}\n{tensor_id} holds nothing but NaN",
      "make the reference's step compute finite numbers, and record it again"},
     {"routing-ties", "the two runs routed tokens differently in step {step}, at scores that tie\nin [{module}|the model], {differing} of {rows} rows chose otherwise, although the scores match within round-off\nthat is harmless, but {count} tensors after it cannot be judged",
@@ -212,6 +219,10 @@ constexpr Sentence kSentences[] = {
     {"numbers-leak", "a tensor is built from Python's floats"},
     {"export-leak", "a tensor [{numpy}goes to NumPy|is pickled]"},
     {"which-runs", "[{both}both runs|the {name}]"},
+    {"loss-scale-lowered", "the loss scale started at {used:g}, and not at {first:g}, so that the first steps do not overflow"},
+    {"padding-masked", "all else was checked with the logits from {kept} on masked"},
+    {"no-room-to-mask", "max-jobs left no room to mask the padding, so nothing after it was checked"},
+    {"rest-not-compared", "with the padding masked, the runs could not be compared: {why}"},
     {"fewer-steps", "steps {begin}:{end} were asked for, and it ends after step {last}"},
 };
 // clang-format on

@@ -110,7 +110,7 @@ class StagedCheckTest : public testing::Test {
 
   ScratchFolder scratch;
   Gate gate{
-      .reference = {.command = "correct"}, .folder = scratch.path() / "runs", .steps = {0, 1}};
+      .reference = {.command = "correct"}, .folder = scratch.path() / "runs", .steps = Steps{0, 1}};
   InProcessLauncher launcher;
 };
 

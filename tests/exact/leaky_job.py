@@ -3,6 +3,7 @@
 leaky_job.py LIBRARY FLAG...    LIBRARY has the kernels, in C
 """
 
+import copy
 import ctypes
 import pickle
 import sys
@@ -42,8 +43,8 @@ class Middle(nn.Module):
         if has("kernel"):
             return Scale.apply(x)
         if has("bytes"):
-            copy = x.detach().view(torch.uint8).clone().view(x.dtype)
-            return (x + (copy - x.detach())) * 1.3
+            same = x.detach().flatten().view(torch.uint8).flip(0).flip(0).view(x.dtype).view_as(x)
+            return (x + (same - x.detach())) * 1.3
         if has("numbers"):
             return x * torch.FloatTensor([1.3]).squeeze()
         if has("closed"):
@@ -57,10 +58,12 @@ def clip(parameters):
     norms = torch.stack([p.grad.float().norm() for p in parameters])
     if has("numpy"):
         norms = torch.from_numpy(norms.numpy().copy())
+    if has("dlpack"):
+        norms = torch.from_dlpack(norms).clone()
     if has("pickle"):
         norms = pickle.loads(pickle.dumps(norms))
     if has("closed"):
-        norms = torch.tensor([norm.item() for norm in norms])
+        norms = torch.tensor([norm.item() for norm in copy.deepcopy(norms)])
     for p in parameters:
         p.grad /= norms.norm()
 

@@ -38,6 +38,7 @@ def line_of(leak):
         ("bytes", "bytes", "bfloat16", "view(torch.uint8)", "2:output"),
         ("numbers", "numbers", "float32", "FloatTensor", "2:output"),
         ("numpy", "numpy", "float32", "norms.numpy()", ":gradient"),
+        ("dlpack", "numpy", "float32", "from_dlpack", ":gradient"),
         ("pickle", "pickle", "float32", "pickle.dumps", ":gradient"),
     ],
 )

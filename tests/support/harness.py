@@ -79,9 +79,10 @@ def ttrace(*arguments, **options):
 class Lab:
     """Owns the warm servers, and keeps each reference so that it is recorded once."""
 
-    def __init__(self, folder, preload=()):
+    def __init__(self, folder, preload=(), variables=None):
         self.folder = Path(folder)
         self._preload = preload  # More modules for the servers to import.
+        self._variables = variables  # With these, the servers import little but `preload`.
         self.output = ""  # Of the last recording.
         self.runs = self.folder  # The traces and logs of the last check.
         self._sockets = tempfile.TemporaryDirectory()  # A socket's path must be short.
@@ -105,12 +106,14 @@ class Lab:
         kind = "megatron" if str(MEGATRON) in f"{script} {flags}" else "pytorch"
         address = f"{self._sockets.name}/{kind}"
         if kind not in self._servers:
-            imports = [*_IMPORTS[kind], *self._preload]
+            imports = (
+                [*self._preload, *_COMMON] if self._variables else [*_IMPORTS[kind], *self._preload]
+            )
             self._servers[kind] = server = subprocess.Popen(
                 [sys.executable, SUPPORT / "warm_server.py", address, *imports],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                env={**os.environ, "PYTHONPATH": str(MEGATRON.parent)},
+                env={**os.environ, "PYTHONPATH": str(MEGATRON.parent), **(self._variables or {})},
             )
             assert b"ready\n" in iter(server.stdout.readline, b"")
         client = [sys.executable, "-IS", str(SUPPORT / "warm_client.py"), address]

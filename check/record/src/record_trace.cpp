@@ -57,7 +57,8 @@ void record_trace(Recording recording, const RecordOptions& options, Launcher& l
   }
   for (const fs::path& other : {options.reference, recording.weights_from.value_or("")}) {
     if (const auto run = other.empty() ? std::nullopt : read_run(other)) {
-      recording.run.without_dropout = run->without_dropout;
+      recording.run.without_dropout |= run->without_dropout;
+      recording.run.max_loss_scale = run->max_loss_scale;
       recording.run.exact |= run->exact;
     }
   }

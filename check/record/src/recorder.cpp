@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "trace_folder.h"
 #include "ttrace/missing_steps.h"
@@ -115,6 +116,27 @@ void Recorder::record(const Recording& recording) {
     std::ranges::copy(result.evidence, std::back_inserter(problem.evidence));
     throw Error(std::move(problem));
   }
+  if (const auto wanted = std::exchange(run.learning_steps, std::nullopt)) {
+    run.steps.end = std::max(last_step(recording.folder) + 1, run.steps.begin + *wanted);
+    write_run(recording.folder, run);
+  }
+}
+
+void Recorder::record_finite_steps(Recording& recording) {
+  constexpr double kScaleStep = 16;
+  record(recording);
+  while (overflows(recording.folder) && can_launch(1)) {
+    const double scale = traits_of(recording.folder).loss_scale.value_or(1) / kScaleStep;
+    if (scale < 1 || scale >= recording.run.max_loss_scale.value_or(INFINITY)) break;
+    set_status(fmt::format("FP16 overflows; recording {} with a loss scale of {:g}",
+                           recording.folder.string(), scale));
+    recording.run.max_loss_scale = scale;
+    Recording again = recording;
+    again.overwrite = true;
+    record(again);
+  }
+  recording.run.steps = read_run(recording.folder).value().steps;
+  recording.run.learning_steps.reset();
 }
 
 Recording Recording::follow_up(const std::string& suffix) const {

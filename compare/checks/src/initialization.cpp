@@ -52,7 +52,9 @@ bool repeats_at_rest(const CheckInput& in, const TensorResult& weight, const Ass
   if (!parts || parts->shape != whole.shape || parts->tiles.size() <= whole.tiles.size())
     return false;
   return std::ranges::any_of(std::span(parts->tiles).subspan(1), [&](const Tile& tile) {
-    return are_equal_regions(in.executor, whole, parts->tiles.front().region, tile.region);
+    // Flat shards are cut from a weight that was drawn whole.
+    return tile.region != parts->tiles.front().region &&
+           are_equal_regions(in.executor, whole, parts->tiles.front().region, tile.region);
   });
 }
 

@@ -5,6 +5,7 @@
 
 #include "causes/causes.h"
 #include "culprit.h"
+#include "graph/settings.h"
 
 namespace ttrace {
 namespace {
@@ -55,6 +56,29 @@ Findings blame_backward(const CheckInput& in, const TensorResult& first) {
   return findings;
 }
 
+/// What clipping had multiplied the run's gradients by when they were recorded.
+double clip_factor(const RunGraph& run, const CheckInput& in) {
+  const auto gradient = std::ranges::find(in.results.all, Role::gradient,
+                                          [](const TensorResult& r) { return r.id().role; });
+  const Tensor* norm = run.find({.step = run.step(), .role = Role::grad_norm});
+  if (gradient == in.results.all.end() || norm == nullptr || !norm->missing().empty()) return 1;
+  double size = 0;
+  widen(norm->shards.front().values(), {&size, 1});
+  const OptimizerSettings settings = settings_of(run, gradient->id());
+  const double limit = settings.find("max_grad_norm").value_or(size);
+  return size > limit && !settings.find("clips_in_step") ? limit / size : 1;
+}
+
+/// A wrong gradient changes the norm, and so clipping puts a factor on all the right ones.
+Findings without_effect_of_clipping(const CheckInput& in, Findings findings) {
+  const double effect = clip_factor(in.candidate, in) / clip_factor(in.reference, in);
+  const auto is_effect = [&](const Finding& finding) {
+    return finding.factor && std::abs(*finding.factor - effect) < std::abs(1 - effect) / 10;
+  };
+  if (!std::ranges::all_of(findings, is_effect)) std::erase_if(findings, is_effect);
+  return findings;
+}
+
 /// A factor that most gradients share is one fault, of the whole model.
 Findings merge_common_factor(const CheckInput& in, Findings findings) {
   const auto first =
@@ -64,7 +88,8 @@ Findings merge_common_factor(const CheckInput& in, Findings findings) {
   const auto shares_it = [&](const Finding& finding) { return same_fault(finding, common); };
   const auto alike = std::ranges::count_if(findings, shares_it);
   const auto compared = std::ranges::count_if(in.results.all, [](const TensorResult& result) {
-    return result.id().role == Role::gradient && result.comparison;
+    return result.id().role == Role::gradient && result.comparison &&
+           result.statistics().reference_norm > 0;
   });
   if (5 * alike <= 4 * compared || alike < 2) return findings;
   std::erase_if(findings, shares_it);
@@ -102,9 +127,25 @@ Findings as_one_update_rule(Findings findings) {
   return findings;
 }
 
+/// Clipping by a wrong norm would spoil the gradients. If they match, the norm is right, and they
+/// were all too large or too small by its factor.
+Finding blame_norm(const CheckInput& in, const TensorResult& norm) {
+  Finding finding = explain(in, norm);
+  if (finding.cause != Cause::scale || !finding.factor || clip_factor(in.reference, in) == 1 ||
+      clip_factor(in.candidate, in) == 1)
+    return finding;
+  finding.phase = Phase::gradients;
+  finding.evidence.front() =
+      Evidence{"clipped-factor",
+               {{"factor", *finding.factor}, {"sizes", sizes_equal_to(in, *finding.factor)}}};
+  return finding;
+}
+
 Findings root_causes(const CheckInput& in, Turn turn, const Differing& differing) {
   if (turn == Turn::forward) return {blame_forward(in, *differing.front())};
   if (turn == Turn::backward) return blame_backward(in, *differing.front());
+  if (turn == Turn::gradient_norm && differing.size() == 1)
+    return {blame_norm(in, *differing.front())};
   Findings findings;
   std::set<std::string> parameters;
   for (const TensorResult* result : differing) {
@@ -113,7 +154,8 @@ Findings root_causes(const CheckInput& in, Turn turn, const Differing& differing
       findings.push_back(explain(in, *result));
   }
   if (turn == Turn::optimizer) return as_one_update_rule(std::move(findings));
-  return turn == Turn::gradients ? merge_common_factor(in, std::move(findings)) : findings;
+  if (turn != Turn::gradients) return findings;
+  return without_effect_of_clipping(in, merge_common_factor(in, std::move(findings)));
 }
 
 }  // namespace

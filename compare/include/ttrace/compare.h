@@ -34,10 +34,14 @@ struct Traits {
   bool has_topk = false;
   bool may_hide_dropout = false;  ///< In a kernel that shows no mask.
   std::set<std::string> modules;
+  std::optional<double> loss_scale;
 };
 
 /// Throws `Error`.
 [[nodiscard]] Traits traits_of(const std::filesystem::path& trace);
+
+/// Whether a dynamic loss scale was too high for one of the trace's steps. Throws `Error`.
+[[nodiscard]] bool overflows(const std::filesystem::path& trace);
 
 /// Checks a candidate with dropout on: replicas draw the same masks, shards different ones, a
 /// recomputation those of its first pass, and all at the reference's rates. Adds what it finds.

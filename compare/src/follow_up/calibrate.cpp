@@ -7,16 +7,6 @@
 
 namespace ttrace {
 
-Traits traits_of(const std::filesystem::path& trace) {
-  const Trace opened(trace);
-  const RunGraph graph(opened.open(opened.steps().front()));
-  Traits traits{graph.coarsest_dtype(false), graph.prevailing_dtype(false),
-                graph.info().has_dropout, graph.info().has_topk,
-                !graph.info().fused_dropout_rates.empty() || !graph.info().dropout_flags.empty()};
-  for (const CallNode& call : graph.calls()) traits.modules.insert(call.module);
-  return traits;
-}
-
 void calibrate(Calibration& calibration, const std::filesystem::path& reference,
                const std::filesystem::path& jittered) {
   const Trace ours(reference);

@@ -91,6 +91,12 @@ std::vector<Evidence> notes_on_settings(const CheckInput& in) {
   const RunInfo& info = in.candidate.info();
   if (!info.has_settings || !in.reference.info().has_settings)
     notes.push_back(Evidence{"no-settings", {{"candidate", !info.has_settings}}});
+  for (const RunInfo* run : {&in.reference.info(), &info}) {
+    if (run->first_loss_scale > run->backward_scale && in.reference.step() == 0)
+      notes.push_back(Evidence{"loss-scale-lowered",
+                               {{"first", run->first_loss_scale.value_or(0)},
+                                {"used", run->backward_scale.value_or(1)}}});
+  }
   if (info.outside_parameters > 0)
     notes.push_back(Evidence{"outside-parameters", {{"count", info.outside_parameters}}});
   for (const auto& [key, matched] : info.patterns) {

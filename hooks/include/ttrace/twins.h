@@ -16,6 +16,8 @@ void start(SourceLine source_line);
 /// Inside a step, every tensor gets a twin. Outside, only what is computed from one does, so a
 /// model's initialization and the loading of data give the numbers that they give in any run.
 void set_inside_step(bool inside);
+/// Does the work as if this thread were outside the step.
+void outside_step(const std::function<void()>& work);
 
 /// The tensor's twin, with its dtypes. A tensor that can have none is returned as it is.
 [[nodiscard]] ExactValues values_of(const at::Tensor& tensor);

@@ -1,4 +1,6 @@
 // Runs a collective on twins. It waits exactly where the job does, so a race stays a race.
+#include <ATen/ops/cat.h>
+
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "twins/twin_call.h"
@@ -7,6 +9,32 @@ namespace ttrace::twins {
 namespace {
 
 using WorkPointer = c10::intrusive_ptr<c10d::Work>;
+
+/// A twin as it is sent from one rank to another: the number of its real dtype, then its values.
+at::Tensor message_of(const at::Tensor& real, const at::Tensor& wide) {
+  return at::cat({wide.new_full({1}, static_cast<int>(real.scalar_type())), wide.flatten()});
+}
+
+/// A receiver that expects another dtype than was sent reads the bytes as its own.
+void deliver(const at::Tensor& message, const Written& to) {
+  const auto sent = static_cast<at::ScalarType>(message[0].item<int>());
+  at::Tensor values = message.slice(0, 1);
+  if (sent != to.real.scalar_type()) {
+    const at::Tensor bytes = values.to(sent).view(at::kByte);
+    values = to.real.flatten().clone();
+    const auto size = std::min<std::int64_t>(bytes.numel(), values.numel() * values.element_size());
+    values.view(at::kByte).narrow(0, 0, size).copy_(bytes.narrow(0, 0, size));
+  }
+  to.wide.copy_(values.view(to.wide.sizes()));
+}
+
+/// The tensor of a send or a receive, if it has a twin of real numbers.
+at::Tensor point_to_point_tensor(const TwinCall& call) {
+  if (call.traits.name != "c10d::send" && !call.traits.name.starts_with("c10d::recv")) return {};
+  const auto tensors = call.arguments.front().toTensorVector();
+  return tensors.size() == 1 && is_narrow(tensors[0]) && !tensors[0].is_complex() ? tensors[0]
+                                                                                  : at::Tensor();
+}
 
 class Collective : public Transfer {
  public:
@@ -17,6 +45,12 @@ class Collective : public Transfer {
         work_(std::move(work)),
         lineage_(call_.lineage()) {}
 
+  /// The backend's results, as the job is to get them.
+  [[nodiscard]] c10::IValue real_results(const c10::IValue& results) const {
+    return point_to_point_tensor(call_).defined() && results.isList()
+               ? call_.arguments.front()
+               : call_.with_real_tensors(results);
+  }
   [[nodiscard]] const TwinCall& call() const { return call_; }
   [[nodiscard]] c10d::Work& work() const { return *work_; }
 
@@ -32,9 +66,12 @@ class Collective : public Transfer {
     std::call_once(finished_, [this] {
       const RealOpsGuard real_ops;
       TwinStore& store = call_.store;
+      if (!call_.written.empty() && point_to_point_tensor(call_).defined())
+        deliver(sent_.front().toTensorVector().front(), call_.written.front());
       for (const auto& [real, wide] : call_.written) {
         if (is_narrow(real) && real.sizes() == wide.sizes())
           store.round_back(real, wide, {.lineage = lineage_});
+        wait_for_stream(real.device());  // Another stream may be the next to read it.
         store.end_transfer(real, this);
         // Such as a broadcast of the starting weights.
         if (!store.is_inside_step() && is_narrow(real)) store.forget_if_plain(real);
@@ -72,7 +109,7 @@ class TwinWork : public c10d::Work {
   std::vector<at::Tensor> result() override {
     const c10::IValue results = inner().result();
     collective_->finish();
-    return collective_->call().with_real_tensors(results).toTensorVector();
+    return collective_->real_results(results).toTensorVector();
   }
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
@@ -81,7 +118,7 @@ class TwinWork : public c10d::Work {
         [collective = collective_](c10::ivalue::Future& done) {
           const c10::IValue results = done.value();
           collective->finish();
-          return collective->call().with_real_tensors(results);
+          return collective->real_results(results);
         },
         future->elementType());
   }
@@ -107,6 +144,8 @@ torch::jit::Stack run_collective(TwinCall call) {
   {
     const RealOpsGuard real_ops;
     wide = call.wide_arguments();
+    if (const at::Tensor real = point_to_point_tensor(call); real.defined())
+      wide[0] = map_tensors(wide[0], [&](const at::Tensor& t) { return message_of(real, t); });
   }
   // Not under the guard, which the backend's threads would inherit, and the job's callbacks there.
   torch::jit::Stack results = call.run(wide);

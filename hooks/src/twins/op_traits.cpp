@@ -44,6 +44,7 @@ Use use_of(const c10::Argument& argument, std::string_view op, bool is_first) {
   const auto& type = argument.real_type();
   const auto& inner = type->kind() == c10::TypeKind::OptionalType ? type->containedType(0) : type;
   if (inner->kind() == c10::TypeKind::ScalarTypeType) return Use::dtype;
+  if (name == "non_blocking") return Use::non_blocking;
   if (is_one_of(name, {"state_steps", "grad_scale", "found_inf", "inv_scale"}) ||
       op == "_amp_update_scale_")
     return Use::real;
@@ -108,6 +109,8 @@ std::optional<OpTraits> traits_of(const c10::OperatorHandle& op) {
 
   if (name == "lift_fresh") {
     traits.kind = OpTraits::Kind::lifts;
+  } else if (name == "record_stream") {
+    traits.kind = OpTraits::Kind::marks;
   } else if (name.starts_with("empty") || name.starts_with("new_empty") || name == "resize_") {
     traits.kind = OpTraits::Kind::allocates;
   } else if (is_view(op, name) ||

@@ -13,6 +13,7 @@ struct OpTraits {
     allocates,     ///< Its result, or its first argument, gets memory with no values in it.
     draws,         ///< Random numbers. Those are drawn in the job's dtype, and then widened.
     lifts,         ///< It hands a tensor that was built outside the dispatcher to it.
+    marks,         ///< It tells the allocator something that holds for the twin too.
     communicates,  ///< A collective, a send or a receive.
   };
 
@@ -23,6 +24,7 @@ struct OpTraits {
     shape_only,
     real,   ///< Kernels take it in FP32 whatever the other dtypes are.
     dtype,  ///< It names the dtype of a result.
+    non_blocking,
   };
 
   std::string name;  ///< With its namespace, and without its overload.

@@ -152,6 +152,35 @@ Stack lift(const TwinCall& call) {
   return call.run(call.arguments);
 }
 
+Stack mark(const TwinCall& call) {
+  if (const at::Tensor& tensor = call.arguments.front().toTensor(); is_narrow(tensor))
+    std::ignore = call.run({call.store.target(tensor), call.arguments.back()});
+  return call.run(call.arguments);
+}
+
+bool copies_whole_storage(const TwinCall& call) {
+  const auto is_whole = [](const at::Tensor& t) {
+    return t.scalar_type() == at::kByte && t.is_contiguous() && t.nbytes() == t.storage().nbytes();
+  };
+  const auto tensors = tensors_in(call.arguments);
+  return call.traits.name == "aten::copy_" && std::ranges::all_of(tensors, is_whole) &&
+         tensors[0].sizes() == tensors[1].sizes() && call.store.has_twin(tensors[1]);
+}
+
+Stack copy_storage(const TwinCall& call) {
+  Stack results = call.run(call.arguments);
+  call.store.copy_twins(call.arguments[1].toTensor(), call.arguments[0].toTensor());
+  return results;
+}
+
+/// Positions and counts are the same integers in every layout, so their rounding to 16 bits is
+/// too. It stays, because a position that BF16 cannot hold is a bug.
+bool rounds_integers(const TwinCall& call) {
+  const std::string& name = call.traits.name;
+  return (name == "aten::arange" || name == "aten::_to_copy" || name == "aten::copy_") &&
+         std::ranges::none_of(call.tensors({Use::read}), &at::Tensor::is_floating_point);
+}
+
 /// A new result of the op on twins, as the job is to get it.
 c10::IValue real_result(const TwinCall& call, const c10::IValue& wide, const c10::IValue& real,
                         std::optional<at::ScalarType> type, Roundings sources) {
@@ -209,6 +238,10 @@ Stack compute(TwinCall& call) {
             ? call.with_real_tensors(results[i])
             : real_result(call, results[i], type ? c10::IValue() : real[i], type, sources[0]);
   }
+  if (rounds_integers(call)) {
+    const at::Tensor& result = results.front().toTensor();
+    if (is_narrow(result) && result.itemsize() <= 2) call.store.widen(result);
+  }
   return results;
 }
 
@@ -235,6 +268,8 @@ Stack run_op(TwinCall call) {
     return call.run(std::move(call.arguments));
   if (traits.kind == allocates) return allocate(call);
   if (traits.kind == lifts) return lift(call);
+  if (traits.kind == marks) return mark(call);
+  if (copies_whole_storage(call)) return copy_storage(call);
   if (traits.kind == draws &&
       !(traits.dropout_rate && call.arguments[*traits.dropout_rate].toDouble() == 0))
     return draw(call);

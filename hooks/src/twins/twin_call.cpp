@@ -39,6 +39,7 @@ torch::jit::Stack TwinCall::wide_arguments() {
       const OpTraits::Use use = traits.uses[i];
       if (use == real || (use == updated || use == overwritten) != writes) continue;
       if (use == dtype && wide[i].isInt()) wide[i] = wide_type(wide[i].toScalarType());
+      if (use == non_blocking) wide[i] = false;  // Its result is rounded at once.
       wide[i] = map_tensors(wide[i], [&](const at::Tensor& tensor) {
         if (!is_dense(tensor)) return tensor;
         if (!is_narrow(tensor))

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 #include <cstring>
@@ -93,6 +94,10 @@ RealOpsGuard::RealOpsGuard()
                 c10::autocast_dispatch_keyset | c10::DispatchKeySet(kFlag)) {}
 
 bool RealOpsGuard::is_active() { return c10::impl::tls_is_dispatch_key_excluded(kFlag); }
+
+void wait_for_stream(c10::Device device) {
+  if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
+}
 
 at::ScalarType wide_type(at::ScalarType type) {
   if (type == at::kComplexFloat) return at::kComplexDouble;
@@ -202,8 +207,8 @@ at::Tensor TwinStore::read(const at::Tensor& real, std::string_view op) {
   if (!narrow) return real;
   // Memory that torch does not own, such as a mapped data set, is widened only as far as it is
   // read.
-  return inside_step_ && real.storage().resizable() ? target(real)
-                                                    : real.to(wide_type(real.scalar_type()));
+  return is_inside_step() && real.storage().resizable() ? target(real)
+                                                        : real.to(wide_type(real.scalar_type()));
 }
 
 void TwinStore::verify(const at::Tensor& real, const at::Tensor& wide, std::string_view op) {
@@ -256,6 +261,22 @@ void TwinStore::widen(const at::Tensor& real) {
   const at::Tensor wide = target(real);
   if (had_twin) without_repeats(wide).copy_(without_repeats(real));
   note_roundings(real, wide, {});
+}
+
+void TwinStore::copy_twins(const at::Tensor& from, const at::Tensor& to) {
+  std::vector<at::ScalarType> types;
+  {
+    const auto* storage = key_of(from).first;
+    const std::scoped_lock lock(mutex_);
+    for (auto at = twins_.lower_bound({storage, at::kByte});
+         at != twins_.end() && at->first.first == storage; ++at)
+      types.push_back(at->first.second);
+  }
+  for (const at::ScalarType type : types) {
+    const at::Tensor source = whole_storage(view_like(from, from.storage(), type));
+    const at::Tensor copy = whole_storage(view_like(to, to.storage(), type));
+    round_back(copy, target(copy).copy_(read(source, "aten::copy_")), roundings(source));
+  }
 }
 
 void TwinStore::forget_if_plain(const at::Tensor& real) {
@@ -324,8 +345,16 @@ Roundings TwinStore::roundings(const at::Tensor& real) const {
 
 void TwinStore::set_inside_step(bool inside) {
   inside_step_ = inside;
-  const std::scoped_lock lock(mutex_);
-  for (auto& [key, twin] : twins_) twin.lineage = DType::f32;
+  std::vector<std::shared_ptr<Transfer>> transfers;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (auto& [key, twin] : twins_) {
+      twin.lineage = DType::f32;
+      for (const auto& [part, transfer] : twin.transfers) transfers.push_back(transfer);
+    }
+  }
+  // One that the job never waits for would keep its tensors alive.
+  for (const auto& transfer : transfers) transfer->try_finish();
 }
 
 void TwinStore::set_origin(const at::Tensor& real) {

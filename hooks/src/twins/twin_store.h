@@ -24,6 +24,9 @@ class RealOpsGuard {
   at::DisableRecordFunctionGuard unrecorded_;
 };
 
+/// Blocks until the work that this thread has queued on the device is done.
+void wait_for_stream(c10::Device device);
+
 /// Float64 or complex128 for a dtype that has twins, and otherwise the dtype itself.
 [[nodiscard]] at::ScalarType wide_type(at::ScalarType type);
 /// Whether the tensor is strided, and has memory of its own that can be read.
@@ -58,9 +61,14 @@ class Transfer {
 /// and asks for no line while it holds its lock, because either may need the GIL.
 class TwinStore {
  public:
+  /// A thread that excludes this key counts as outside the step. No tensor has it.
+  static constexpr auto kOutsideStep = c10::DispatchKey::TESTING_ONLY_GenericMode;
+
   explicit TwinStore(SourceLine source_line) : source_line_(std::move(source_line)) {}
 
-  [[nodiscard]] bool is_inside_step() const { return inside_step_; }
+  [[nodiscard]] bool is_inside_step() const {
+    return inside_step_ && !c10::impl::tls_is_dispatch_key_excluded(kOutsideStep);
+  }
   void set_inside_step(bool inside);
 
   /// Whether the tensor's storage has a twin, of any dtype.
@@ -81,6 +89,8 @@ class TwinStore {
                                  const at::Tensor& like = {}, Roundings sources = {});
   /// Gives the twin the real tensor's values.
   void widen(const at::Tensor& real);
+  /// For a copy of all of a storage's bytes, as `copy.deepcopy` makes: copies its twins too.
+  void copy_twins(const at::Tensor& from, const at::Tensor& to);
   /// Drops a twin that has no more digits than its real storage, and no transfer under way.
   void forget_if_plain(const at::Tensor& real);
 

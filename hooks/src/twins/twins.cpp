@@ -77,7 +77,13 @@ void start(SourceLine source_line) {
 }
 
 void set_inside_step(bool inside) {
+  const RealOpsGuard real_ops;
   if (TwinStore* store = active_store) store->set_inside_step(inside);
+}
+
+void outside_step(const std::function<void()>& work) {
+  const c10::impl::ExcludeDispatchKeyGuard outside(TwinStore::kOutsideStep);
+  work();
 }
 
 ExactValues values_of(const at::Tensor& tensor) {
@@ -123,6 +129,7 @@ void note_address_taken(const at::Tensor& tensor) {
   if (store == nullptr || !store->is_inside_step() || !is_narrow(tensor)) return;
   const RealOpsGuard real_ops;
   if (tensor.storage().resizable()) std::ignore = store->target(tensor);
+  std::ignore = store->read(tensor, "");  // It finishes the collectives that are done.
   store->set_origin(tensor);
 }
 

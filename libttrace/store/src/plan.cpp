@@ -96,14 +96,21 @@ Plan::Plan(const std::filesystem::path& path) : file_(path) {
   }
 }
 
+std::string Plan::reference_name(const std::string& name) const {
+  for (const Rename& rule : renames_) {
+    if (auto other = renamed(rule, name)) return std::move(*other);
+  }
+  return name;
+}
+
+std::optional<Shape> Plan::shape_of_weight(const std::string& name) const {
+  const auto found = weights_.find(reference_name(name));
+  return found == weights_.end() ? std::nullopt : std::optional(found->second->shape);
+}
+
 std::optional<Plan::Part> Plan::weight(std::string name, Layout layout, const Shape& shape,
                                        int rank, int world_size) const {
-  for (const Rename& rule : renames_) {
-    if (auto other = renamed(rule, name)) {
-      name = std::move(*other);
-      break;
-    }
-  }
+  name = reference_name(name);
   if (!weights_.contains(name)) return std::nullopt;
   const RecordView& record = *weights_.at(name);
   if (const auto rule = file_.header().fact("layout:" + name); !rule.empty()) {

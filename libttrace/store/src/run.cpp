@@ -62,6 +62,10 @@ void write_run(const fs::path& folder, const Run& run) {
   if (!run.ops.empty()) json["ops"] = run.ops;
   if (run.stops) json["stops"] = true;
   if (run.exact) json["exact"] = true;
+  if (const auto& padding = run.masked_padding)
+    json["masked_padding"] = {padding->size, padding->kept};
+  if (run.max_loss_scale) json["max_loss_scale"] = *run.max_loss_scale;
+  if (run.learning_steps) json["learning_steps"] = *run.learning_steps;
   // The checksum is of what a reader will see, in which bytes that are not UTF-8 are replaced.
   json = nlohmann::json::parse(json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   json["xxh3"] = json_checksum(json.dump());
@@ -100,6 +104,10 @@ std::optional<Run> read_run(const fs::path& folder) {
             .ops = json.value("ops", std::set<std::string>()),
             .stops = json.value("stops", false),
             .exact = json.value("exact", false)};
+    if (json.contains("masked_padding"))
+      run.masked_padding = Padding{json["masked_padding"].at(0), json["masked_padding"].at(1)};
+    if (json.contains("max_loss_scale")) run.max_loss_scale = json["max_loss_scale"].get<double>();
+    if (json.contains("learning_steps")) run.learning_steps = json["learning_steps"].get<int>();
     if (json.contains("substitution")) {
       const bool choices = json["substitution"] == "choices";
       run.substitution = choices ? Substitution::routing : Substitution::activations;

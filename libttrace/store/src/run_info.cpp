@@ -79,6 +79,8 @@ void RunInfo::read_fact(const std::string& key, const std::string& value) {
     outside_parameters = static_cast<int>(std::strtol(value.c_str(), nullptr, 10));
   if (key == "loss_scale") loss_scale = parse_scale(value);
   if (key == "backward_scale") backward_scale = parse_scale(value);
+  if (key == "first_loss_scale") first_loss_scale = parse_scale(value);
+  if (head == "data") data_settings[name] = value;
   if (key == "loss_reduction") defers_loss_reduction = true;
   if (key == "coarse_reduction") reduces_in_16_bits = true;
   if (head == "arithmetic" && dtype) matmul_dtypes.insert(*dtype);

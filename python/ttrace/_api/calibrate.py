@@ -56,7 +56,8 @@ def calibrate(
     from ttrace import _core
     from ttrace._capture.model import Model
     from ttrace._capture.selection import Selection
-    from ttrace._distributed.world import from_first_rank, world
+    from ttrace._distributed.rendezvous import from_first_rank
+    from ttrace._distributed.world import world
     from ttrace._session.block import next_step, wait_for_ranks
     from ttrace._session.session import open_session
     from ttrace._session.snapshot import Snapshot

@@ -8,8 +8,8 @@ of them adds miss the call that is under way, and none may be removed while they
 import atexit
 import contextlib
 import functools
-import json
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -43,6 +43,7 @@ class Attachment:
         self._folder = folder
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
         self._training: discovery.Training | None = None
+        self._unattached: discovery.Unattached | None = None
         self._watching = contextlib.ExitStack()
         self._between_steps = contextlib.ExitStack()
         self._step: contextlib.ExitStack | None = None
@@ -52,11 +53,6 @@ class Attachment:
         self._stepped: set[int] = set()
         self._active = True
 
-        # A later pipeline stage receives its input before it calls its model.
-        if json.loads((folder / "run.json").read_bytes()).get("exact"):
-            from ttrace._session import exact
-
-            exact.start()
         self._watch_optimizers()
         self._await_forward()
 
@@ -140,7 +136,7 @@ class Attachment:
         if self._training is None:
             self._training = discovery.find_training(called, self._live_optimizers())
             if self._training is None:
-                return
+                return self._watch_unattached(called)
             if explicit_calls.in_loaded_code():
                 return self._on_explicit_call()
             root, optimizer = Model(self._training.chunks).chunks[0], self._training.optimizer
@@ -165,8 +161,32 @@ class Attachment:
             watched = self._around(optimizer.step, lambda *args, **kwargs: optimizer)
             step.enter_context(patch.object(optimizer, "step", watched))
 
+    def _watch_unattached(self, called: nn.Module | None) -> None:
+        """The module may yet get an optimizer. If it learns without one, no step will ever be seen."""
+        if self._unattached is not None and self._unattached.has_learned():
+            self._give_up(
+                f"{self._unattached.name} is being trained, but not by an optimizer that ttrace knows"
+            )
+        if called is not None and self._unattached is None:
+            self._unattached = discovery.Unattached.of(called)
+
+    def _give_up(self, why: str) -> None:
+        if explicit_calls.in_loaded_code():
+            return self._on_explicit_call()
+        from ttrace._session.checkpoint_guard import end_process
+
+        problem = error(
+            "cannot attach to this job", why, advice=f"{_ADD_A_BLOCK}, or write an adapter"
+        )
+        print(f"ttrace: {problem}", file=sys.stderr)
+        end_process(1)
+
     def _after_step(self, optimizer: Any) -> None:
         if self._step is None or self._training is None:
+            if self._steps == 0 and self._unattached is not None and self._unattached.has_gradient:
+                self._give_up(
+                    f"{type(optimizer).__name__} stepped, but holds none of the parameters of {self._unattached.name}"
+                )
             if self._steps == 0:
                 notice(f"an optimizer stepped, but no call of its model was seen; {_ADD_A_BLOCK}")
             return

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 from ttrace._introspect import live_instances
@@ -20,6 +21,40 @@ class Training:
 
     def __post_init__(self) -> None:
         self.module_ids = {id(module) for chunk in self.chunks for module in chunk.modules()}
+
+
+class Unattached:
+    """Follows one parameter of a module that is called with gradients, and that no optimizer holds."""
+
+    _SAMPLE = 1024
+
+    def __init__(self, module: nn.Module, parameter: torch.Tensor) -> None:
+        self.name = type(module).__name__
+        self._parameter = parameter
+        self._values: torch.Tensor | None = None  # As they were when its first gradient came.
+        parameter.register_hook(self._note_gradient)
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Unattached | None":
+        """None if the module has nothing to train."""
+        trained = [p for p in module.parameters() if type(p) is nn.Parameter and p.requires_grad]
+        return cls(module, trained[-1]) if trained else None
+
+    @property
+    def has_gradient(self) -> bool:
+        return self._values is not None
+
+    def has_learned(self) -> bool:
+        return self._values is not None and not torch.equal(self._values, self._sample())
+
+    def _sample(self) -> torch.Tensor:
+        return (
+            self._parameter.detach().flatten()[: self._SAMPLE].to("cpu", torch.float64, copy=True)
+        )
+
+    def _note_gradient(self, _gradient: torch.Tensor) -> None:
+        if self._values is None:
+            self._values = self._sample()
 
 
 def held_by(optimizers: Iterable[Any]) -> dict[int, None]:
@@ -56,7 +91,9 @@ def _outermost_modules(
     if called is not None and len(_trained_in(called, held)) == len(held):
         return [called]
     modules = [
-        module for module in live_instances("torch.nn", "Module") if "_modules" in vars(module)
+        module
+        for module in live_instances("torch.nn", "Module", collect=True)
+        if "_modules" in vars(module)
     ]
     children = {id(child) for module in modules for child in module.children()}
     shares = [(top, _trained_in(top, held)) for top in modules if id(top) not in children]

@@ -17,6 +17,7 @@ _detach: Callable[[], None] | None = None
 def start() -> None:
     """Attaches as soon as torch is imported, in a job that a ttrace command has started."""
     global _detach
+    _cross_launcher()
     folder = os.environ.get("TTRACE_DIR")
     # A TTRACE_DIR that was set by hand must not make every training job end after two steps.
     if _detach is not None or not folder or not os.path.isfile(f"{folder}/run.json"):
@@ -29,6 +30,17 @@ def start() -> None:
         _detach = finder.remove
 
 
+def _cross_launcher() -> None:
+    """DeepSpeed's launcher hands other nodes only the variables whose names begin as it expects."""
+    if carried := os.environ.get("PYTHON_TTRACE_DIR"):
+        os.environ.setdefault("TTRACE_DIR", carried)
+    elif "TTRACE_DIR" in os.environ and any(
+        os.path.basename(word) in ("deepspeed", "ds", "deepspeed.launcher.runner")
+        for word in sys.orig_argv[1:3]
+    ):
+        os.environ["PYTHON_TTRACE_DIR"] = os.environ["TTRACE_DIR"]
+
+
 def detach() -> None:
     """Stops attaching, because the script calls ttrace itself."""
     global _detach
@@ -39,6 +51,13 @@ def detach() -> None:
 
 def _attach(folder: Path) -> None:
     global _detach
+    import json
+
+    # A rank may receive before its first step what another sends inside its own.
+    if json.loads((folder / "run.json").read_bytes()).get("exact"):
+        from ttrace._session import exact
+
+        exact.start()
     if not explicit_calls.in_running_code():
         from ttrace._attach.attachment import Attachment
 

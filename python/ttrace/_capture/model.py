@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ttrace._errors import error
+from ttrace._native import capture
 from ttrace.adapters import Adapter, LocalTensor, TracedModel
 from ttrace.adapters._registry import current_adapter
 
@@ -19,6 +20,7 @@ class Submodule:
     module: nn.Module
     chunk: int
     inside_layer: bool
+    hooked: nn.Module  # The module, or the wrapper that calls its `forward`.
 
 
 @dataclasses.dataclass
@@ -30,6 +32,7 @@ class Weight:
     holders: list[tuple[nn.Module, str]]  # Tied weights have several.
     placement: str
     adapter: Adapter
+    stand_in: Any = None  # For a parameter that its module does not keep.
 
     @property
     def name(self) -> str:
@@ -38,11 +41,29 @@ class Weight:
     @property
     def tensor(self) -> Any:
         """Looked up each time, because FSDP swaps a parameter for its gathered copy and back."""
-        return getattr(*self.holders[0])
+        return getattr(*self.holders[0], None) if self.stand_in is None else self.stand_in
+
+    @property
+    def stored(self) -> tuple[Any, tuple[int, int] | None]:
+        """What this rank has of it between steps, and its range if that is a flat part."""
+        stored = None if self.stand_in is None else self.adapter.stored_parameter(self.stand_in)
+        return (self.tensor, None) if stored is None else (stored.values, stored.flat_range)
+
+    @property
+    def shape(self) -> list[int]:
+        stored = None if self.stand_in is None else self.adapter.stored_parameter(self.stand_in)
+        return list((stored or self.tensor).shape)
 
     @property
     def local(self) -> LocalTensor:
-        return self.adapter.local_tensor(self.tensor)
+        return self.adapter.local_tensor(self.stored[0])
+
+    def record(self, role: str, flat_range: tuple[int, int] | None = None, suffix: str = "") -> Any:
+        """The tracer's record for one of its tensors."""
+        shape = self.shape if flat_range else []
+        return capture.Record(
+            self.owner, role, self.path + suffix, self.placement, shape, flat_range
+        )
 
 
 def _join(parent: str, child: str) -> str:
@@ -73,17 +94,21 @@ class Model:
         self._buffers: dict[int, Weight] = {}
         self.chunks: list[nn.Module] = []
         for index, chunk in enumerate(chunks_of(model)):
-            self.chunks.append(self._unwrap(chunk))
-            self._walk(Submodule("", self.chunks[-1], index, False), {}, set(), is_layer=False)
+            root, hooked = self._unwrap(chunk)
+            self.chunks.append(root)
+            self._walk(Submodule("", root, index, False, hooked), {}, set(), is_layer=False)
         self.parameters = list(self._parameters.values())
         self.buffers = list(self._buffers.values())
         self.traced = TracedModel(self.chunks, [s.module for s in self.submodules], self._wrappers)
 
-    def _unwrap(self, module: nn.Module) -> nn.Module:
+    def _unwrap(self, module: nn.Module) -> tuple[nn.Module, nn.Module]:
+        """The innermost module, and the one to hook."""
+        hooked = module
         while (inner := self.adapter.wrapped_module(module)) is not None:
             self._wrappers.append(module)
+            hooked = hooked if self.adapter.skips_hooks(module) else inner
             module = inner
-        return module
+        return module, hooked
 
     def _walk(
         self, at: Submodule, ancestors: dict[str, nn.Module], seen: set[int], *, is_layer: bool
@@ -95,15 +120,15 @@ class Model:
             return
         seen.add(id(module))
         self.submodules.append(at)
-        self._add_weights(self._parameters, at, module._parameters)
+        self._add_weights(self._parameters, at, self.adapter.own_parameters(module, self._wrappers))
         self._add_weights(self._buffers, at, module._buffers)
         ancestors = {**ancestors, at.name: module}
         holds_layers = isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential))
         for key, wrapper in module._modules.items():
             if wrapper is not None:
-                child = self._unwrap(wrapper)
+                child, hooked = self._unwrap(wrapper)
                 name = self.adapter.module_name(_join(at.name, key), child, ancestors)
-                below = Submodule(name, child, at.chunk, at.inside_layer or is_layer)
+                below = Submodule(name, child, at.chunk, at.inside_layer or is_layer, hooked)
                 self._walk(below, ancestors, seen, is_layer=holds_layers and key.isdigit())
 
     def _add_weights(self, found: dict[int, Weight], at: Submodule, tensors: Any) -> None:
@@ -113,7 +138,8 @@ class Model:
             owner, path = self.adapter.parameter_name(at.name, key, self.chunks[at.chunk])
             if id(tensor) not in found:
                 placement = self.adapter.parameter_placement(at.module, tensor)
-                found[id(tensor)] = Weight(owner, path, [], placement, self.adapter)
+                stand_in = None if self.adapter.stored_parameter(tensor) is None else tensor
+                found[id(tensor)] = Weight(owner, path, [], placement, self.adapter, stand_in)
             found[id(tensor)].holders.append((at.module, key))
             self._alias(_join(owner, path), found[id(tensor)])
 

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ttrace._capture import tap, tree
 from ttrace._capture.hook import Guard, uncompiled
-from ttrace._capture.model import Model, Weight
+from ttrace._capture.model import Model, Submodule, Weight
 from ttrace._capture.selection import Selection
 from ttrace._errors import error
 from ttrace._native import capture
@@ -31,14 +31,17 @@ def _argument_names(module_type: Any) -> tuple[list[str], list[str]]:
     return positional, [p.name for p in parameters]
 
 
-def _arguments(module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _arguments(kind: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Named and ordered by the signature, so that the way of passing them makes no difference."""
-    kind: Any = type(module)
     positional, names = _argument_names(kind)
     given = {positional[i] if i < len(positional) else str(i): arg for i, arg in enumerate(args)}
     if not kwargs:
         return given
     return given | {name: kwargs[name] for name in (*names, *sorted(kwargs)) if name in kwargs}
+
+
+def _has_values(tensor: Any, flat_range: tuple[int, int] | None) -> bool:
+    return tensor is not None and (flat_range is None or flat_range[0] < flat_range[1])
 
 
 def _inert_hook() -> tuple[Any, ...]:
@@ -116,6 +119,7 @@ class ModuleHooks:
         undo.callback(_remove, handles, copies)
         undo.callback(self._frames.clear)  # An interrupted call's frame holds on to the graph.
         adapter = self._model.adapter
+        with_weights = {id(module) for p in self._model.parameters for module, _ in p.holders}
         for submodule in self._model.submodules:
             module = submodule.module
             if adapter.is_placeholder(module):
@@ -125,12 +129,13 @@ class ModuleHooks:
                 type(module).__name__,
                 submodule.chunk,
                 self._selection.has_calls(submodule),
-                bool(module._parameters),
+                id(module) in with_weights,
                 *adapter.declared_placements(module),
             )
-            hook = bind(enter, submodule.chunk, info, adapter.has_fused_norm(module))
-            handles.append(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
-            handles.append(module.register_forward_hook(leave, always_call=True))
+            hook = bind(enter, submodule, info, adapter.has_fused_norm(module))
+            hooked = submodule.hooked
+            handles.append(hooked.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
+            handles.append(hooked.register_forward_hook(leave, always_call=True))
             if id(module) in held:
                 # Last of all, after any hook that gathers the weights.
                 handles.append(module.register_forward_pre_hook(bind(record, held[id(module)])))
@@ -145,7 +150,7 @@ class ModuleHooks:
     def record_unused_weights(self) -> None:
         """Records the weights whose own modules have not been called, before they change."""
         for _, weight in list(self._unrecorded.values()):
-            self._record_weight(weight, weight.tensor)
+            self._record_weight(weight, *weight.stored)
 
     def substitute_weights(self) -> None:
         """Starts an isolated step from the reference's weights and buffers."""
@@ -159,18 +164,16 @@ class ModuleHooks:
 
     def _final_values(self) -> Iterator[tuple[Any, torch.Tensor]]:
         for weight in self._weights:
-            tensor = getattr(*weight.holders[0], None)
-            if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
-                yield (
-                    capture.Record(weight.owner, "final_value", weight.path, weight.placement),
-                    tensor,
-                )
+            tensor, flat_range = weight.stored
+            if _has_values(tensor, flat_range) and not torch.nn.parameter.is_lazy(tensor):
+                yield weight.record("final_value", flat_range), tensor
 
-    def _record_weight(self, weight: Weight, tensor: torch.Tensor) -> None:
+    def _record_weight(
+        self, weight: Weight, tensor: Any, flat_range: tuple[int, int] | None = None
+    ) -> None:
         role, _ = self._unrecorded.pop(id(weight), (None, None))
-        if role is not None and tensor is not None:
-            record = capture.Record(weight.owner, role, weight.path, weight.placement)
-            self._tracer.add(record, tensor)
+        if role is not None and _has_values(tensor, flat_range):
+            self._tracer.add(weight.record(role, flat_range), tensor)
 
     def _record_weights(self, weights: list[Weight], module: torch.nn.Module, _args: Any) -> None:
         frames = self._frames.get(threading.get_ident())
@@ -179,26 +182,33 @@ class ModuleHooks:
         for weight in weights:
             for holder, key in weight.holders:
                 if holder is module and id(weight) in self._unrecorded:
-                    self._record_weight(weight, getattr(module, key))
+                    used = getattr(module, key, None)
+                    # A parameter that is not gathered for this call is left for a later one.
+                    if weight.stand_in is None or list(getattr(used, "shape", ())) == weight.shape:
+                        self._record_weight(weight, used)
 
-    def _enter(self, chunk: int, info: Any, fused_norm: bool, *call: Any) -> None:
+    def _enter(self, at: Submodule, info: Any, fused_norm: bool, _hooked: Any, *call: Any) -> None:
         frames = self._frames.setdefault(threading.get_ident(), [])
         ignored, outermost = self._is_ignored(frames), not frames
+        if outermost and self._model.adapter.is_redirected(at.module):
+            return
         frames.append(None)
         if ignored:
             return
-        inputs = list(tree.tensors(_arguments(*call)))
+        inputs = list(tree.tensors(_arguments(type(at.module), *call)))
         if inputs and fused_norm:
             inputs[0] = ("~before_norm", inputs[0][1])
         device = inputs[0][1].device.type if inputs else None
         if device:
             casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
             dtype = torch.get_autocast_dtype(device) if casts else None
-            self._autocast[dtype] += bool(call[0]._parameters)
+            self._autocast[dtype] += bool(at.module._parameters)
         if outermost:
             self.inputs.update(path.rpartition(".")[2] for path, _ in inputs)
-            if (stage := self._model.adapter.pipeline_stage(self._model.chunks[chunk])) is not None:
-                self._stages[f"stage:{chunk}"] = str(stage)
+            if (
+                stage := self._model.adapter.pipeline_stage(self._model.chunks[at.chunk])
+            ) is not None:
+                self._stages[f"stage:{at.chunk}"] = str(stage)
         frames[-1] = self._tracer.enter(info, inputs)
 
     def _tap(self, name: str, tensor: torch.Tensor) -> None:

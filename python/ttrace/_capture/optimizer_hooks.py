@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import sys
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
 
@@ -16,7 +15,6 @@ from ttrace._capture.hook import Guard, Hook
 from ttrace._capture.masters import pair_masters
 from ttrace._capture.model import Model, Weight
 from ttrace._capture.optimizer_settings import SettingsInForce, settings_facts
-from ttrace._introspect import is_instance
 from ttrace._native import capture
 from ttrace.adapters import OptimizerShard
 
@@ -37,10 +35,11 @@ class _Stepped:
                 yield str(key), _dense_like(master, value)
 
     def record(self, role: str, suffix: str = "") -> Any:
-        weight, flat = self.weight, self.shard.flat_range
-        shape = list(weight.tensor.shape) if flat else []
-        path = weight.path + suffix
-        return capture.Record(weight.owner, role, path, weight.placement, shape, flat)
+        return self.weight.record(role, self.shard.flat_range, suffix)
+
+    def master(self) -> torch.Tensor:
+        read = self.shard.master_values
+        return self.shard.master if read is None else read()
 
 
 def _dense_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
@@ -48,9 +47,9 @@ def _dense_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu().to_dense() if tensor.is_sparse and not parameter.is_sparse else tensor
 
 
-def _held_by(optimizer: Any) -> set[int]:
-    groups = getattr(optimizer, "param_groups", [])
-    return {id(tensor) for group in groups for tensor in group["params"]}
+def _memory_of(tensor: torch.Tensor) -> int:
+    """Equal for a flat tensor and its parts."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
 class OptimizerHooks:
@@ -65,7 +64,11 @@ class OptimizerHooks:
         on_step: Callable[[], None],
         *,
         records_start_state: bool = False,
+        max_loss_scale: float | None = None,
     ) -> None:
+        self._model = model
+        self._max_loss_scale = max_loss_scale
+        self._max_norm: float | None = None  # For the parameters that `_max_norms` lacks.
         self.facts: dict[str, str] = {}
         self.state_keys: set[str] = set()
         self._adapter = model.adapter
@@ -87,6 +90,11 @@ class OptimizerHooks:
 
     def attach(self, optimizer: Any, guard: Guard, undo: contextlib.ExitStack) -> None:
         """Watches every torch optimizer, and the given one whatever its kind."""
+        observer = types.SimpleNamespace(
+            clipped=guard(self._clipped), scaled_loss=guard(self._scaled_loss)
+        )
+        undo.enter_context(self._adapter.watch_step(self._model.traced, optimizer, observer))
+        optimizer = self._adapter.stepping_optimizer(optimizer)
         undo.enter_context(optimizers.register_optimizer_step_pre_hook(guard(self._before)))
         undo.enter_context(optimizers.register_optimizer_step_post_hook(guard(self._after)))
         if optimizer is not None and not isinstance(optimizer, Optimizer):
@@ -96,38 +104,16 @@ class OptimizerHooks:
             self._snapshots = {
                 key: self._tracer.snapshot(weight.tensor)
                 for key, weight in self._unstepped.items()
-                if weight.tensor.requires_grad
+                if weight.tensor.requires_grad and weight.stand_in is None
             }
         self._awaits_step = optimizer is not None
-        self._watch_clipping(guard(self._record_clipping), undo)
-        self._watch_scaling(guard(self._record_scale), undo)
 
-    def _watch_clipping(self, record: Hook, undo: contextlib.ExitStack) -> None:
-        clip = clip_grad._clip_grads_with_norm_
-
-        def watched(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kw: Any) -> None:
-            norm = local = total_norm
-            if is_instance(norm, "torch.distributed.tensor", "DTensor"):
-                # The clip would do this itself, so tracing adds no collective.
-                replicate = sys.modules["torch.distributed.tensor"].Replicate()
-                norm = norm.redistribute(placements=[replicate] * norm.device_mesh.ndim)
-                local = norm.to_local()
-            parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-            record(local, parameters, max_norm)
-            clip(parameters, max_norm, norm, *args, **kw)
-
-        # clip_grad_norm_ looks the first name up when it runs, however the script imported it.
-        undo.enter_context(patch.object(clip_grad, "_clip_grads_with_norm_", watched))
-        undo.enter_context(patch.object(torch.nn.utils, "clip_grads_with_norm_", watched))
-
-    def _watch_scaling(self, record: Hook, undo: contextlib.ExitStack) -> None:
-        scale = torch.amp.GradScaler.scale
-
-        def watched(scaler: Any, outputs: Any) -> Any:
-            record(scaler)
-            return scale(scaler, outputs)
-
-        undo.enter_context(patch.object(torch.amp.GradScaler, "scale", watched))
+    @property
+    def learns(self) -> bool | None:
+        """Whether any learning rate was above 0. None if this rank has stepped no parameter."""
+        return (
+            any(settings.learns for settings in self._settings.values()) if self._settings else None
+        )
 
     def finish(self) -> None:
         """Records the settings, and the parameters that no optimizer has taken."""
@@ -137,6 +123,8 @@ class OptimizerHooks:
         if self._awaits_step:
             self.facts["pending_sync"] = "unstepped"
         for key, weight in self._unstepped.items():
+            if weight.stand_in is not None:
+                continue
             stateless = OptimizerShard(weight.tensor, state=dict)
             stepped = _Stepped(weight, stateless, self._snapshots.get(key))
             self._record_gradient(stepped)
@@ -157,14 +145,30 @@ class OptimizerHooks:
 
     def _owned_by(self, optimizer: Any) -> Iterator[_Stepped]:
         """Takes the optimizer's parameters out of `_unstepped`."""
-        if isinstance(optimizer, Optimizer) and (outside := _held_by(optimizer) - self._inside):
-            self._outside |= outside
-            self.facts["outside_parameters"] = str(len(self._outside))
         weights = {weight.tensor: weight for weight in self._unstepped.values()}
         for parameter, shard in self._adapter.optimizer_shards(optimizer, list(weights)).items():
-            del self._unstepped[id(weights[parameter])]
+            weight = self._unstepped.pop(id(weights[parameter]))
+            if (start := self._snapshots.pop(id(weight), None)) is not None:
+                self._tracer.forget(start)
             if shard is not None:
-                yield _Stepped(weights[parameter], shard)
+                yield _Stepped(weight, shard)
+
+    def _outside_tensors(self, optimizer: Any) -> list[torch.Tensor]:
+        """What a torch optimizer steps that is neither a parameter nor a framework's master of one."""
+        groups = optimizer.param_groups if isinstance(optimizer, Optimizer) else []
+        held = [
+            p
+            for group in groups
+            for p in group["params"]
+            if id(p) not in self._inside and p.numel() > 0
+        ]
+        if not held:
+            return []
+        shards = self._adapter.optimizer_shards(
+            optimizer, [weight.tensor for weight in self._model.parameters]
+        )
+        masters = {_memory_of(shard.master) for shard in shards.values() if shard is not None}
+        return [tensor for tensor in held if _memory_of(tensor) not in masters]
 
     def _before(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if self._running is not None:  # An optimizer inside the one that is stepping.
@@ -182,17 +186,15 @@ class OptimizerHooks:
         for stepped in self._stepped:
             if not self._has_closure:
                 self._record_gradient(stepped)
-            if (start := self._snapshots.pop(id(stepped.weight), None)) is not None:
-                self._tracer.forget(start)
             if stepped.weight.tensor.requires_grad:
                 self._begin_update(stepped)
 
     def _follow_masters(self, optimizer: Any) -> None:
         """Takes the settings of the parameters whose hand-made masters the optimizer steps."""
-        groups = optimizer.param_groups if isinstance(optimizer, Optimizer) else []
-        masters = [p for group in groups for p in group["params"] if id(p) not in self._inside]
-        if not masters:
+        if not (masters := self._outside_tensors(optimizer)):
             return
+        self._outside |= set(map(id, masters))
+        self.facts["outside_parameters"] = str(len(self._outside))
         trained = [weight for weight in self._unstepped.values() if weight.tensor.requires_grad]
         shards = self._adapter.optimizer_shards(optimizer, masters)
         for weight, master in pair_masters(masters, trained):
@@ -203,15 +205,17 @@ class OptimizerHooks:
 
     def _begin_update(self, stepped: _Stepped) -> None:
         weight, shard = stepped.weight, stepped.shard
-        if shard.master is not weight.tensor:
+        if shard.master is not weight.tensor and shard.master_values is None:
             self._tracer.substitute(stepped.record("master"), shard.master)
         for key, value in stepped.state() if self._records_start_state else ():
             self._tracer.substitute(stepped.record("state", f".{key}"), value)
             self._tracer.add(stepped.record("start_state", f".{key}"), value)
-        stepped.before = self._tracer.snapshot(shard.master)
-        max_norm = self._max_norms.get(id(weight.tensor))
-        self._settings[weight.name] = SettingsInForce(shard, max_norm)
+        stepped.before = self._tracer.snapshot(stepped.master())
+        self._settings[weight.name] = SettingsInForce(shard, self._max_norm_of(weight))
         self._in_step.append(self._settings[weight.name])
+
+    def _max_norm_of(self, weight: Weight) -> float | None:
+        return self._max_norms.get(id(weight.tensor), self._max_norm)
 
     def _after(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
         if self._running is not optimizer:
@@ -223,11 +227,13 @@ class OptimizerHooks:
             stepped = self._stepped.pop(0)
             if self._has_closure:
                 self._record_gradient(stepped)
+                if (settings := self._settings.get(stepped.weight.name)) is not None:
+                    settings.note_clipping(self._max_norm_of(stepped.weight))
             if stepped.before is not None:
                 self._record_step(stepped)
 
     def _record_step(self, stepped: _Stepped) -> None:
-        master = stepped.shard.master
+        master = stepped.master()
         for key, value in stepped.state():
             self.state_keys.add(key)
             self._tracer.add(stepped.record("state", f".{key}"), value)
@@ -236,22 +242,36 @@ class OptimizerHooks:
 
     def _record_gradient(self, stepped: _Stepped) -> None:
         parameter, flat = stepped.weight.tensor, stepped.shard.flat_range
-        if (gradient := self._adapter.gradient(parameter)) is not None:
+        if stepped.shard.gradient is not None:
+            if (values := stepped.shard.gradient()) is not None:
+                self._tracer.add(stepped.record("gradient"), values)
+        elif (gradient := self._adapter.gradient(parameter)) is not None:
             gradient = _dense_like(parameter, gradient)
             values = gradient.view(-1)[slice(*flat)] if flat else gradient
             self._tracer.add(stepped.record("gradient"), values)
 
-    def _record_scale(self, scaler: Any) -> None:
-        if scaler.is_enabled():
-            self.facts["backward_scale"] = repr(float(scaler.get_scale()))
+    def _scaled_loss(
+        self, scale: float, set_scale: Callable[[float], object] | None = None
+    ) -> None:
+        if set_scale is not None:
+            self.facts.setdefault("first_loss_scale", repr(float(scale)))
+            if self._max_loss_scale is not None and scale > self._max_loss_scale:
+                set_scale(scale := self._max_loss_scale)
+        self.facts["backward_scale"] = repr(float(scale))
 
     def _record_step_norm(self, optimizer: Any, result: Any) -> None:
         if (norm := self._adapter.grad_norm(optimizer, result)) is not None:
             self._record_norm(torch.as_tensor(norm, dtype=torch.float32))
 
-    def _record_clipping(self, norm: torch.Tensor, parameters: list[Any], max_norm: Any) -> None:
-        self._max_norms |= dict.fromkeys(map(id, parameters), float(max_norm))
-        self._record_norm(norm)
+    def _clipped(self, parameters: Iterable[Any] | None, max_norm: Any, norm: Any = None) -> None:
+        if parameters is None:
+            self._max_norm = float(max_norm)
+        else:
+            self._max_norms |= dict.fromkeys(map(id, parameters), float(max_norm))
+        if norm is not None:
+            self._record_norm(
+                norm if isinstance(norm, torch.Tensor) else torch.tensor(norm, dtype=torch.float32)
+            )
 
     def _record_norm(self, norm: torch.Tensor) -> None:
         self._tracer.add(capture.Record("", "grad_norm", "", call=self._norms), norm.reshape(()))

@@ -50,8 +50,16 @@ class SettingsInForce:
             self._values["master.dtype"] = _dtype_name(shard.master)
         if "max_grad_norm" in self._values:
             self._values["clips_in_step"] = 1
-        elif max_grad_norm is not None:
-            self._values["max_grad_norm"] = max_grad_norm
+        self.note_clipping(max_grad_norm)
+
+    def note_clipping(self, max_grad_norm: float | None) -> None:
+        """A closure clips only once the step has begun."""
+        if max_grad_norm is not None:
+            self._values.setdefault("max_grad_norm", max_grad_norm)
+
+    @property
+    def learns(self) -> bool:
+        return self._values.get("lr") != 0
 
     def after_step(self) -> None:
         """Adds the step count, and the dtypes of the state that is not stored."""

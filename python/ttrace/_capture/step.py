@@ -36,6 +36,7 @@ class StepCapture:
         self._hooks = contextlib.ExitStack()
         self._tracer: Any = None
         self._finish: Callable[[], Any] = lambda: None
+        self.learns: Callable[[], bool | None] = lambda: None  # As `OptimizerHooks.learns`.
 
     def __enter__(self) -> "StepCapture":
         _open.append(self)
@@ -47,7 +48,7 @@ class StepCapture:
 
     def release(self) -> None:
         """Removes every hook and frees the tracer's memory, even if this object lives on."""
-        self._finish = lambda: None
+        self._finish = self.learns = lambda: None
         try:
             self._hooks.close()
         finally:
@@ -73,7 +74,7 @@ class StepCapture:
     def _guard(self, hook: Hook) -> Hook:
         """Wraps a hook, so that its exceptions become `failure` and do not end the job's step."""
 
-        def guarded_hook(*arguments: Any) -> Any:
+        def guarded_hook(*arguments: Any, **keywords: Any) -> Any:
             try:
                 # A copy to the host would break the graph's capture.
                 if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -82,7 +83,7 @@ class StepCapture:
                         "hooks",
                         advice="turn CUDA graphs off for the check",
                     )
-                return hook(*arguments)
+                return hook(*arguments, **keywords)
             except Exception as cause:
                 return self._keep(cause)
 
@@ -133,6 +134,9 @@ class StepCapture:
             weights,
             modules.record_unused_weights,
             records_start_state=self._run.isolated or self._step == self._run.steps.begin,
+            max_loss_scale=self._run.max_loss_scale
+            if self._step == self._run.steps.begin
+            else None,
         )
         if self._run.isolated:
             modules.substitute_weights()
@@ -151,10 +155,16 @@ class StepCapture:
             mesh = model.adapter.mesh_axes(model.traced)
             facts = optimizers.facts | model_facts(self._run, model, selection) | modules.facts
             facts |= role_facts(model, mesh, modules.taps, modules.inputs, optimizers.state_keys)
+            if self._step == self._run.steps.begin:
+                facts |= {
+                    f"data:{key}": str(value)
+                    for key, value in model.adapter.data_settings().items()
+                }
             axes = [(name, group.rank(), group.size()) for name, group in mesh.items()]
             return tracer.commit(self._run, self._step, *world(), axes, facts)
 
         self._finish = finish
+        self.learns = lambda: optimizers.learns
 
 
 def _forget_in_child() -> None:
@@ -172,6 +182,9 @@ def new_tracer(folder: object, run: Any, step: int, max_bytes: int = sys.maxsize
     return capture.Tracer(folder, run, step, world()[0], unwrap, source_line, max_bytes)
 
 
+_NOT_THE_USERS = {"torch", "ttrace", *sys.stdlib_module_names}
+
+
 def source_line() -> str:
     """The user's innermost line on this thread's stack, relative to the working folder."""
     for module, frame in stack_frames():
@@ -180,7 +193,8 @@ def source_line() -> str:
             break
         # Some frameworks' layers have a `__call__` of their own, which only forwards.
         forwards = code.co_name == "__call__" and isinstance(frame.f_locals.get("self"), nn.Module)
-        if not forwards and module.partition(".")[0] not in ("torch", "ttrace"):
+        package = module.partition(".")[0]
+        if not forwards and package not in _NOT_THE_USERS:
             file = code.co_filename
             with contextlib.suppress(OSError):  # The folder may be gone.
                 file = file.removeprefix(os.path.join(os.getcwd(), ""))

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import dataclasses
 import os
+import pickle
 import sys
 import time
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from ttrace._native import capture
 
 _WARN_SECONDS = 30  # After this, a waiting rank prints which ranks are missing.
 _LINGER_SECONDS = 2
+_MESSAGE_SECONDS = 600
 _OK, _FAILED, _TIMEOUT = "ok", "failed", "timeout"
 
 _key_prefixes: collections.Counter[str] = collections.Counter()
@@ -51,6 +53,26 @@ def set_if_absent(key: str, text: str) -> str:
         return job_store().compare_set(key, "", text).decode() if world()[1] > 1 else text
     except RuntimeError as failure:
         raise _store_lost(failure) from None
+
+
+def from_first_rank(value: Any) -> Any:
+    """What the first rank passes. Every rank must call this. A broadcast would need a device."""
+    rank, ranks = world()
+    key = new_key_prefix("message")
+    try:
+        if ranks > 1 and rank == 0:
+            job_store().set(key, pickle.dumps(value))
+        while rank > 0 and not job_store().check([key]):
+            if _has_ended(job_store(), 0):
+                raise error("the process of rank 0 has ended", advice="see that rank's output")
+            time.sleep(0.01)
+        value = value if rank == 0 else pickle.loads(job_store().get(key))
+    except RuntimeError as failure:
+        raise _store_lost(failure) from None
+    # Rank 0 may host the store, and be about to exit.
+    if (late := Rendezvous(key, 0, _MESSAGE_SECONDS).wait()) is not None:
+        raise late
+    return value
 
 
 def _host_id() -> str:

@@ -1,5 +1,6 @@
 """The job's c10d key-value store, under a prefix of ttrace's own."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -14,11 +15,19 @@ FILE_SECONDS = 30.0
 def job_store() -> Any:
     """Its calls raise `RuntimeError` rather than hang. Do not keep it past a block."""
     c10d: Any = dist.distributed_c10d
-    # torchrun keeps one store over all restarts.
-    prefix = f"ttrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    store = c10d.PrefixStore(prefix, c10d._get_default_store())
+    whole = c10d._get_default_store()
+    store = c10d.PrefixStore(f"ttrace/{_attempt(os.getpid())}", whole)
     in_file = type(store._underlying_non_prefix_store).__name__ == "FileStore"
     return _StoreWithTimeout(store) if in_file else store
+
+
+@functools.cache
+def _attempt(_pid: int) -> int:
+    """torchrun keeps one store over all restarts. Each node's agent counts those on its own, so on
+    several nodes each rank counts its starts in the store."""
+    if os.environ.get("GROUP_WORLD_SIZE", "1") == "1":
+        return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+    return dist.distributed_c10d._get_default_store().add(f"ttrace/starts/{dist.get_rank()}", 1)
 
 
 class _StoreWithTimeout:

@@ -1,7 +1,5 @@
 """The job's default process group."""
 
-from typing import Any
-
 import torch.distributed as dist
 
 
@@ -10,11 +8,3 @@ def world() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return 0, 1
-
-
-def from_first_rank(value: Any) -> Any:
-    """What the first rank passes. Every rank must call this."""
-    box = [value]
-    if world()[1] > 1:
-        dist.broadcast_object_list(box)
-    return box[0]

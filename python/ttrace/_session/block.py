@@ -10,15 +10,17 @@ from typing import Any
 from ttrace._capture.model import Model, Weight
 from ttrace._capture.selection import Selection
 from ttrace._capture.step import StepCapture, new_tracer
+from ttrace._distributed.rendezvous import set_if_absent
 from ttrace._distributed.world import world
 from ttrace._errors import TraceError, error, notice
 from ttrace._native import capture
-from ttrace._session import disk_space, dropout, exact
-from ttrace._session.checkpoint_guard import end_process, guard_checkpoints
+from ttrace._session import disk_space, dropout, exact, padding
+from ttrace._session.checkpoint_guard import end_process, guard_checkpoints, skip_checkpoints
 from ttrace._session.incomplete_marker import IncompleteMarker
 from ttrace._session.on_error import NotAStep, mark_and_continue, raise_on_all_ranks
 from ttrace._session.policy import DEFAULT_POLICY, Policy
 from ttrace._session.session import Session, session_for
+from ttrace._session.starting_weights import load_weights
 
 _WAIT_SECONDS = 600.0
 
@@ -45,6 +47,8 @@ def block(
     try:
         if run.altered and session.blocks == 0:
             guard_checkpoints(Model(model).chunks)
+        if run.altered or run.stops:
+            skip_checkpoints(Model(model))
         with next_step(session, model, optimizer, selection, policy):
             yield
     except NotAStep:
@@ -79,9 +83,11 @@ def next_step(
             if run.exact:
                 stack.enter_context(exact.step())
             if step == 0 and run.loads_weights:
-                _load_weights(Model(model), optimizer, session.folder)
+                load_weights(Model(model), optimizer, session.folder)
             if run.without_dropout:
                 dropout.turn_off(Model(model), stack)
+            if run.masked_padding is not None:
+                padding.mask(Model(model), run.masked_padding.size, run.masked_padding.kept, stack)
             traced = run.steps.contains(step) or run.jittered
             if traced or step == 0:  # An unusable folder is reported in the first block.
                 on_error = mark_and_continue if policy.continues else raise_on_all_ranks
@@ -92,6 +98,16 @@ def next_step(
                     hooks.begin(model, optimizer, selection, lambda w: _tracer(session, step, w))
                 stack.enter_context(on_error(session, step, hooks, policy))
             yield
+            may_grow = run.steps.contains(step) and run.steps.end < session.last_end
+            if may_grow and (learns := hooks.learns()) is not None:
+                set_if_absent(f"{session.key_prefix}/learns/{step}", str(learns))
+        # The ranks have met by now, so one that steps no parameter gets the others' answer.
+        if (
+            may_grow
+            and set_if_absent(f"{session.key_prefix}/learns/{step}", str(learns is not False))
+            == "False"
+        ):
+            run.steps = capture.parse_steps(f"{run.steps.begin}:{run.steps.end + 1}")
     finally:
         session.inside = False
 
@@ -114,14 +130,6 @@ def _prepare(session: Session, policy: Policy) -> None:
 def wait_for_ranks(session: Session) -> None:
     """Waits, for a bounded time, until every rank has stored the latest step."""
     capture.wait_for_ranks(session.folder, session.blocks - 1, world()[1], _WAIT_SECONDS)
-
-
-def _load_weights(model: Model, optimizer: Any, folder: Path) -> None:
-    plan = capture.Plan(folder)
-    for weight in model.parameters:
-        local = weight.local
-        plan.load(weight.name, local.values, f"{local.placement} {weight.placement}", *world())
-    model.adapter.reload_master_weights(optimizer)
 
 
 def _tracer(session: Session, step: int, weights: list[Weight]) -> Any:

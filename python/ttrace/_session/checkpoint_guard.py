@@ -1,19 +1,25 @@
-"""Ends a run that ttrace has altered, before it can save its weights."""
+"""Keeps a run that ttrace has altered, or will cut short, from saving its weights."""
 
 import contextlib
 import functools
+import io
 import os
+import shutil
 import sys
 import traceback
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
+from ttrace._capture.model import Model
 from ttrace._errors import notice
 
 # A script may do all its training inside an `except` clause.
 _initial_exception: BaseException | None = None
+_state_was_taken = False
+_unwritten: set[str] = set()  # The paths that `torch.save` was given in vain.
 
 
 def end_process(status: int) -> NoReturn:
@@ -57,3 +63,48 @@ def _guard_torch_save() -> None:
         save(*args, **kwargs)
 
     torch.save = guarded_save
+
+
+def skip_checkpoints(model: Model) -> None:
+    """From now on, saving the model does nothing. Call it before each step, since a framework may
+    import its writers late."""
+    for owner, name in model.adapter.checkpoint_writers():
+        setattr(owner, name, _skip)
+    for root in model.chunks:
+        if _note_state_taken not in root._state_dict_pre_hooks.values():
+            root.register_state_dict_pre_hook(_note_state_taken)
+    _skip_saving_state()
+
+
+def _skip(*_: Any, **__: Any) -> None:
+    notice("this run is only for the check, so it saves no checkpoint")
+
+
+def _note_state_taken(*_: Any) -> None:
+    global _state_was_taken
+    _state_was_taken = True
+
+
+@functools.cache
+def _skip_saving_state() -> None:
+    """What else a script saves, such as a cache of data, it may need again."""
+    save = torch.save
+
+    @functools.wraps(save)
+    def save_unless_state(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        holds_state = _state_was_taken or any(
+            isinstance(leaf, (nn.Module, nn.Parameter)) for leaf in tree_leaves(obj)
+        )
+        if not holds_state or isinstance(f, io.BytesIO):
+            return save(obj, f, *args, **kwargs)
+        _unwritten.add(str(getattr(f, "name", f) if isinstance(f, io.IOBase) else f))
+        _skip()
+
+    def unless_unwritten(move: Any) -> Any:
+        return lambda source, *args, **kwargs: (
+            None if str(source) in _unwritten else move(source, *args, **kwargs)
+        )
+
+    torch.save = save_unless_state
+    # A careful script saves under another name first.
+    os.replace, os.rename, shutil.move = map(unless_unwritten, (os.replace, os.rename, shutil.move))

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.jit._builtins import _register_builtin
+from torch.utils import _device
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ttrace._capture.step import source_line
 from ttrace._native import capture
@@ -36,13 +39,19 @@ def step() -> Iterator[None]:
 @functools.cache
 def _watch_borders() -> None:
     """For the rest of the process, which ends with its last traced step."""
+    _device._device_constructors()  # Cached, and `with torch.device(...)` needs the originals in it.
     for name in ("tensor", "as_tensor", "asarray"):
         _wrap(torch, name, functools.partial(_from_numbers, 0))
+        wrapped = getattr(torch, name)
+        wrapped.__qualname__ = name  # For pickle.
+        _register_builtin(wrapped, f"aten::{name}")  # type: ignore[no-untyped-call]
+    _wrap(_BaseDataLoaderIter, "__next__", _outside_step)
     _wrap(torch.Tensor, "new_tensor", functools.partial(_from_numbers, 1))
     _wrap(torch.Tensor, "__setitem__", _set_item)
     _wrap(torch.Tensor, "tolist", _to_list)
     _wrap(torch.Tensor, "data_ptr", _data_ptr)
-    _wrap(torch.Tensor, "numpy", functools.partial(_export, _twins.Export.numpy))
+    for name in ("numpy", "__dlpack__"):
+        _wrap(torch.Tensor, name, functools.partial(_export, _twins.Export.numpy))
     _wrap(torch.Tensor, "__reduce_ex__", functools.partial(_export, _twins.Export.pickle))
     # These libraries' kernels have no float64, so torch is to use its own.
     torch._C._set_mkldnn_enabled(False)
@@ -65,13 +74,20 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 def _from_numbers(position: int, build: Any, /, *args: Any, **kwargs: Any) -> Any:
     """torch rounds Python's floats before it dispatches any op. `args[position]` has them."""
     data = args[position] if len(args) > position else kwargs.get("data", kwargs.get("obj"))
-    if isinstance(data, torch.Tensor):
+    if isinstance(data, (torch.Tensor, bytes, bytearray, memoryview)):
         return build(*args, **kwargs)
     wide = {**kwargs, "dtype": torch.float64, "device": "cpu"}
     wide.pop("copy", None)
     return _twins.from_numbers(
         lambda: build(*args, **kwargs), lambda: build(*args[: position + 1], **wide)
     )
+
+
+def _outside_step(load: Any, batches: Any) -> Any:
+    """A batch has the same numbers whether a worker makes it, or the step, or the code before."""
+    loaded = []
+    _twins.outside_step(lambda: loaded.append(load(batches)))
+    return loaded[0]
 
 
 def _set_item(set_item: Any, tensor: torch.Tensor, index: Any, value: Any) -> None:

@@ -9,7 +9,12 @@ from ttrace._capture.model import Weight
 from ttrace._errors import error
 
 _USABLE_FRACTION = 0.8  # The rest is for the job, and for the comparison itself.
-_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+_LOCAL_RANKS = (
+    "LOCAL_WORLD_SIZE",
+    "LOCAL_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "SLURM_NTASKS_PER_NODE",
+)
 # For each version of cgroups: the mount, the limit, the use, and the part of it that is file cache.
 _CGROUPS = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", ""),

@@ -31,6 +31,7 @@ class Session:
     failed: bool = False  # Tracing failed, and the job went on under on_error="continue".
     timed_out: bool = False  # A rendezvous timed out, so the ranks no longer wait for one another.
     marker: IncompleteMarker | None = None
+    last_end: int = 0  # Up to which `run.steps` may grow, by the steps that learn nothing.
 
     def file(self, step: int) -> Path:
         """This rank's file of a step."""
@@ -50,6 +51,9 @@ def open_session(folder: Path, steps: str | None) -> Session:
     try:
         if (prepared := capture.read_run(folder)) is not None:
             session.run = prepared
+            if prepared.learning_steps is not None:
+                begin, session.last_end = prepared.steps.begin, prepared.steps.end
+                prepared.steps = capture.parse_steps(f"{begin}:{begin + prepared.learning_steps}")
             return session
         session.run.id = rendezvous.set_if_absent(f"{session.key_prefix}/run", capture.new_run_id())
     except TraceError as failure:

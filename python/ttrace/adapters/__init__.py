@@ -1,5 +1,19 @@
 """What ttrace knows of each training framework. docs/adapters.md shows how to add one."""
 
-from ttrace.adapters._base import Adapter, LocalTensor, OptimizerShard, TracedModel
+from ttrace.adapters._base import (
+    Adapter,
+    LocalTensor,
+    OptimizerShard,
+    StepObserver,
+    StoredParameter,
+    TracedModel,
+)
 
-__all__ = ["Adapter", "LocalTensor", "OptimizerShard", "TracedModel"]
+__all__ = [
+    "Adapter",
+    "LocalTensor",
+    "OptimizerShard",
+    "StepObserver",
+    "StoredParameter",
+    "TracedModel",
+]

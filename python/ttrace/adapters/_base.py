@@ -1,9 +1,10 @@
 """The questions that ttrace asks about a framework, with plain PyTorch's answers."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +37,29 @@ class LocalTensor(NamedTuple):
     scale: Tensor | None = None  # What FP8 values were multiplied by before their cast.
 
 
+class StoredParameter(NamedTuple):
+    """What this rank keeps of a parameter that its module holds only while it runs."""
+
+    values: Tensor  # Those elements of the flattened parameter that `flat_range` gives.
+    shape: Sequence[int]
+    flat_range: tuple[int, int]
+
+
+class StepObserver(Protocol):
+    """What `Adapter.watch_step` reports to."""
+
+    def clipped(
+        self,
+        parameters: Iterable[Tensor] | None,
+        max_norm: float,
+        norm: float | Tensor | None = None,
+    ) -> None:
+        """These parameters' gradients, or all, are clipped before the optimizer gets them."""
+
+    def scaled_loss(self, scale: float, set_scale: Callable[[float], object] | None = None) -> None:
+        """The loss is about to be scaled. With `set_scale`, ttrace may start a dynamic scale lower."""
+
+
 @dataclasses.dataclass(frozen=True)
 class OptimizerShard:
     """What an optimizer holds of one parameter on this rank."""
@@ -44,6 +68,10 @@ class OptimizerShard:
     state: Callable[[], Mapping[str, Any]]  # Moments and the like, as they are when it is called.
     flat_range: tuple[int, int] | None = None  # The parameter's elements in `master`, if not all.
     settings: Callable[[], Mapping[str, Any]] = dict  # Its parameter group, likewise.
+    # The gradient of `master`, if `Adapter.gradient` does not have it.
+    gradient: Callable[[], Tensor | None] | None = None
+    # The master's values, if they are not all in `master`.
+    master_values: Callable[[], Tensor] | None = None
 
 
 class Adapter:
@@ -69,6 +97,10 @@ class Adapter:
     def wrapped_module(self, module: nn.Module) -> nn.Module | None:
         """The module inside a wrapper that the unsharded model does not have."""
         return None
+
+    def skips_hooks(self, wrapper: nn.Module) -> bool:
+        """Whether a wrapper calls its module's `forward` directly. It then gets the hooks itself."""
+        return False
 
     def module_name(self, name: str, module: nn.Module, ancestors: Mapping[str, nn.Module]) -> str:
         """The dotted name in the unsharded model. All but the last part of `name` is global."""
@@ -98,6 +130,21 @@ class Adapter:
         """Whether the model is being called only to infer shapes. Such a call is not recorded."""
         return False
 
+    def is_redirected(self, chunk: nn.Module) -> bool:
+        """Whether this call of the chunk runs another method in place of `forward`, for a wrapper's
+        sake. The unwrapped model has no such call, so only the calls inside it are recorded."""
+        return False
+
+    def own_parameters(
+        self, module: nn.Module, wrappers: Sequence[nn.Module]
+    ) -> Mapping[str, Tensor | None]:
+        """The module's parameters by name. `wrappers` has those around it, the innermost last."""
+        return module._parameters
+
+    def stored_parameter(self, parameter: Tensor) -> StoredParameter | None:
+        """For one of `own_parameters` that does not itself have its values between steps."""
+        return None
+
     def parameter_name(self, module_name: str, name: str, chunk: nn.Module) -> tuple[str, str]:
         """The module's name and the own name of a parameter or buffer in the unsharded model."""
         return module_name, name
@@ -124,6 +171,16 @@ class Adapter:
         """The gradient for the optimizer. Where there is a `main_grad`, `grad` may be a dummy."""
         main_grad = getattr(parameter, "main_grad", None)
         return parameter.grad if main_grad is None else main_grad
+
+    def stepping_optimizer(self, optimizer: Any) -> Any:
+        """The optimizer whose `step` to watch, given the one that the script has."""
+        return optimizer
+
+    def watch_step(
+        self, model: TracedModel, optimizer: Any, observer: StepObserver
+    ) -> contextlib.AbstractContextManager[object]:
+        """Around each traced step: tells the observer of clipping and loss scaling."""
+        return contextlib.nullcontext()
 
     def optimizer_shards(
         self, optimizer: Any, parameters: Sequence[Tensor]
@@ -152,6 +209,21 @@ class Adapter:
 
     def reload_master_weights(self, optimizer: Any) -> None:
         """Updates the optimizer's copies, after ttrace has overwritten the parameters."""
+
+    def output_layer(self, chunk: nn.Module, vocabulary: int) -> tuple[nn.Module, int] | None:
+        """The module that gives the logits of a vocabulary of that size, and the first of them
+        that it has on this rank."""
+        linears = [module for module in chunk.modules() if isinstance(module, nn.Linear)]
+        return (linears[-1], 0) if linears and linears[-1].out_features == vocabulary else None
+
+    def checkpoint_writers(self) -> list[tuple[object, str]]:
+        """The functions that save a checkpoint, each as an owner and its attribute. In the runs
+        of a check they do nothing."""
+        return []
+
+    def data_settings(self) -> dict[str, object]:
+        """By the framework's own names: the settings that decide which samples a step gets."""
+        return {}
 
     def facts(self, model: TracedModel) -> dict[str, str]:
         """What the comparison must know of the configuration. docs/format.md lists the keys."""

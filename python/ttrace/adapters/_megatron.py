@@ -1,26 +1,26 @@
-"""Megatron-Core, with TransformerEngine's layers. This file imports neither."""
+"""Megatron-Core's models and Megatron-LM's training loop. This file imports neither."""
 
-import functools
-import math
-import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from ttrace._errors import error
-from ttrace._introspect import is_instance, live_instances, stack_frames, version_fact
-from ttrace.adapters._base import Adapter, OptimizerShard, TracedModel
+from ttrace._introspect import attributes_of, is_instance, stack_frames, version_fact
+from ttrace.adapters._base import Adapter, TracedModel
 
 _AXES = {"pp": "pipeline", "dp": "data", "ep": "expert", "cp": "context", "tp": "tensor"}
 _RANDOM = "megatron.core.tensor_parallel.random"
 
-# TransformerEngine folds each norm into the linear that follows it.
-_FUSED_NORMS = {
-    "self_attention.linear_qkv": "input_layernorm",
-    "mlp.linear_fc1": "pre_mlp_layernorm",
-}
+_DATA_ARGUMENTS = (
+    "global_batch_size",
+    "seed",
+    "seq_length",
+    "dataloader_type",
+    "data_path",
+    "split",
+)
 
 
 class MegatronAdapter(Adapter):
@@ -34,12 +34,10 @@ class MegatronAdapter(Adapter):
                 "cannot trace a model that replays CUDA graphs, because they skip hooks",
                 advice="run the check with --cuda-graph-impl none",
             )
-        configs = (getattr(wrapper, "ddp_config", None) for wrapper in model.wrappers)
-        sharded = any(getattr(config, "use_distributed_optimizer", False) for config in configs)
-        if sharded and not _is_optimizer(optimizer):
+        if getattr(_config(model.chunks[0]), "fp4", None):
             raise error(
-                "only the distributed optimizer knows which gradients are valid on this rank",
-                advice="pass it: ttrace.trace(model, optimizer)",
+                "cannot judge a model in FP4, for whose round-off ttrace has no model",
+                advice="check the layout in FP8 or BF16, without --fp4-format",
             )
         super().check_supported(model, optimizer)
 
@@ -51,17 +49,6 @@ class MegatronAdapter(Adapter):
                 if isinstance(model, list) and any(chunk is called for chunk in model):
                     return list(model)
         return super().find_chunks(called)
-
-    def find_optimizer(self, called: nn.Module) -> Any:
-        if not _is_data_parallel(called):
-            return super().find_optimizer(called)
-        found = live_instances("megatron.core.optimizer.optimizer", "MegatronOptimizer")
-        inner = {id(member) for o in found for member in getattr(o, "chained_optimizers", ())}
-        outermost = [optimizer for optimizer in found if id(optimizer) not in inner]
-        if len(outermost) == 1:  # It may own nothing on this rank.
-            return outermost[0]
-        parameters = [p for c in self.find_chunks(called) or [called] for p in c.parameters()]
-        return next((o for o in outermost if any(_shard(o, p) for p in parameters)), None)
 
     def wrapped_module(self, module: nn.Module) -> nn.Module | None:
         if _is_data_parallel(module) or _is_a(module, "transformer.module", "Float16Module"):
@@ -81,11 +68,6 @@ class MegatronAdapter(Adapter):
     def is_placeholder(self, module: nn.Module) -> bool:
         identity = _is_a(module, "transformer.identity_op", "IdentityOp")
         return identity or super().is_placeholder(module)
-
-    def has_fused_norm(self, module: nn.Module) -> bool:
-        linears = (module, module._modules.get("linear_qkv"), module._modules.get("linear_fc1"))
-        fused = ("extensions.transformer_engine", "TELayerNormColumnParallelLinear")
-        return any(_is_a(linear, *fused) for linear in linears) or super().has_fused_norm(module)
 
     def declared_placements(self, module: Any) -> tuple[str, str]:
         at = _tp_coordinate(module)
@@ -124,18 +106,15 @@ class MegatronAdapter(Adapter):
         is_head = (module_name, name) == ("output_layer", "weight")
         if is_head and getattr(chunk, "share_embeddings_and_output_weights", False):
             return "embedding.word_embeddings", "weight"
-        fused = re.fullmatch(rf"(.*\.\d+)\.({'|'.join(_FUSED_NORMS)})", module_name)
-        if fused and name.startswith("layer_norm_"):
-            return f"{fused[1]}.{_FUSED_NORMS[fused[2]]}", name.removeprefix("layer_norm_")
         return super().parameter_name(module_name, name, chunk)
 
     def parameter_placement(self, module: nn.Module, parameter: Any) -> str:
-        at = _tp_coordinate(module)
-        if at is None or not getattr(parameter, "tensor_model_parallel", False):
+        at, cut = _tp_coordinate(module), _cut_of(module, parameter)
+        if at is None or cut is None:
             return super().parameter_placement(module, parameter)
-        stride = parameter.partition_stride
+        dim, stride = cut
         sections = f",{':'.join('1' * stride)}" if stride > 1 else ""
-        return f"{at}=slice({parameter.partition_dim}{sections})"
+        return f"{at}=slice({dim}{sections})"
 
     def replica_axis(self, parameter: Any) -> str | None:
         """The gradient norm and checkpoints go by this flag. Experts have groups of their own."""
@@ -145,25 +124,28 @@ class MegatronAdapter(Adapter):
             return super().replica_axis(parameter)
         return "tp" if state.get_tensor_model_parallel_world_size() > 1 else None
 
-    def optimizer_shards(
-        self, optimizer: Any, parameters: Sequence[Tensor]
-    ) -> dict[Tensor, OptimizerShard | None]:
-        if _is_optimizer(optimizer):
-            return {parameter: _shard(optimizer, parameter) for parameter in parameters}
-        return super().optimizer_shards(optimizer, parameters)
+    def output_layer(self, chunk: Any, vocabulary: int) -> tuple[nn.Module, int] | None:
+        if _config(chunk) is None:
+            return super().output_layer(chunk, vocabulary)
+        layer = getattr(chunk, "output_layer", None)
+        if layer is None or layer.output_size != vocabulary:
+            return None
+        return layer, layer.tp_group.rank() * layer.output_size_per_partition
 
-    def loss_scale(self, optimizer: Any) -> float | None:
-        ours = _is_optimizer(optimizer)
-        return optimizer.get_loss_scale() if ours else super().loss_scale(optimizer)
+    def checkpoint_writers(self) -> list[tuple[object, str]]:
+        return [
+            *attributes_of("megatron.training.training", "", "save_checkpoint"),
+            *attributes_of("megatron.training.checkpointing", "", "save_checkpoint"),
+            *attributes_of("megatron.core.dist_checkpointing", "", "save"),
+            *super().checkpoint_writers(),
+        ]
 
-    def grad_norm(self, optimizer: Any, step_result: Any) -> float | Tensor | None:
-        ours = _is_optimizer(optimizer)
-        return (step_result[1] or None) if ours else super().grad_norm(optimizer, step_result)
-
-    def reload_master_weights(self, optimizer: Any) -> None:
-        if _is_optimizer(optimizer):
-            optimizer.reload_model_params()
-        super().reload_master_weights(optimizer)
+    def data_settings(self) -> dict[str, object]:
+        args = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+        names = (name for name in _DATA_ARGUMENTS if hasattr(args, name))
+        return super().data_settings() | {
+            f"--{n.replace('_', '-')}": getattr(args, n) for n in names
+        }
 
     def facts(self, model: TracedModel) -> dict[str, str]:
         facts = super().facts(model) | version_fact("megatron.core", "megatron-core")
@@ -172,15 +154,13 @@ class MegatronAdapter(Adapter):
         facts["batch_axis"] = "dp"
         if (config := _config(model.chunks[0])) is None:
             return facts
-        facts["padding_flag"] = "--make-vocab-size-divisible-by"
+        facts["padding_flag"] = "--padded-vocab-size or --make-vocab-size-divisible-by"
         facts["dropout_flags"] = "--hidden-dropout 0 --attention-dropout 0"
         if config.cross_entropy_loss_fusion:  # It casts its gradient, even in an FP32 run.
             facts["backward_format"] = "bfloat16"
         for rate in ("hidden_dropout", "attention_dropout"):  # A fused kernel may hide either.
             if getattr(config, rate, 0) and model.chunks[0].training:
                 facts["dropout"] = rate
-        if getattr(config, "fp8", None):  # TransformerEngine casts inside its kernels.
-            facts |= {"cast:float8_e4m3fn": "fp8", "fp8_calls": "inf"}
         if config.calculate_per_token_loss:
             facts["loss_reduction"] = "deferred"
         return facts
@@ -207,10 +187,6 @@ def _is_data_parallel(module: nn.Module) -> bool:
     return _is_a(module, "distributed.data_parallel_base", "_BaseDataParallel")
 
 
-def _is_optimizer(optimizer: object) -> bool:
-    return _is_a(optimizer, "optimizer.optimizer", "MegatronOptimizer")
-
-
 def _parallel_state() -> Any:
     state = sys.modules.get("megatron.core.parallel_state")
     return state if state and state.model_parallel_is_initialized() else None
@@ -229,27 +205,28 @@ def _tp_coordinate(module: nn.Module) -> str | None:
     return f"tp[{group.rank()}/{group.size()}]"
 
 
-def _shard(optimizer: Any, parameter: Any) -> OptimizerShard | None:
-    for member in getattr(optimizer, "chained_optimizers", [optimizer]):
-        inner, master, flat = member.optimizer, None, None
-        if inner is None:
-            continue
-        if not hasattr(member, "model_param_gbuf_map"):
-            main_param = getattr(parameter, "main_param", None)
-            wanted = parameter if main_param is None else main_param
-            groups = (g for g in inner.param_groups if any(p is wanted for p in g["params"]))
-            if (group := next(groups, None)) is not None:
-                master = wanted
-        elif parameter in member.model_param_gbuf_map:  # The distributed optimizer.
-            index, order = member.model_param_group_index_map[parameter]
-            owned = member._get_model_param_range_map(parameter)["param"]
-            group = inner.param_groups[index]
-            master, flat = group["params"][order], (owned.start, owned.end)
-        if master is not None:
-            state = functools.partial(inner.state.get, master, {})
-            return OptimizerShard(master, state, flat, functools.partial(_settings, member, group))
-    return None
+def _cut_of(module: Any, parameter: Any) -> tuple[int, int] | None:
+    """The dim and the stride. A parameter lacks its attributes if Megatron did not initialize it,
+    and TransformerEngine gives all of an expert's the same. So the module's kind decides first."""
+    kinds = " ".join(kind.__name__ for kind in type(module).__mro__)
+    names = [
+        name
+        for name, own in module._parameters.items()
+        if getattr(own, "orig_param", own) is parameter
+    ]
+    if names and not names[0].startswith("layer_norm_"):
+        if "ColumnParallel" in kinds or "VocabParallelEmbedding" in kinds:
+            return 0, _stride_of(module, parameter)
+        if "RowParallel" in kinds:
+            return (1, 1) if parameter.dim() == 2 else None
+    flagged = getattr(parameter, "tensor_model_parallel", False)
+    return (parameter.partition_dim, parameter.partition_stride) if flagged else None
 
 
-def _settings(optimizer: Any, group: Any) -> dict[str, Any]:
-    return {**group, "max_grad_norm": optimizer.config.clip_grad or math.inf}
+def _stride_of(module: Any, parameter: Any) -> int:
+    """A gated MLP's first linear holds two matrices, each of them cut."""
+    config = getattr(module, "config", None)
+    is_expert = getattr(module, "is_expert", False) or not getattr(parameter, "allreduce", True)
+    if is_expert and getattr(config, "gated_linear_unit", False):
+        return 2
+    return getattr(parameter, "partition_stride", None) or 1

@@ -6,8 +6,27 @@ from typing import Any
 
 from ttrace._errors import error
 from ttrace.adapters._base import Adapter
+from ttrace.adapters._deepspeed import DeepSpeedAdapter
+from ttrace.adapters._fsdp1 import FSDP1Adapter
 from ttrace.adapters._megatron import MegatronAdapter
+from ttrace.adapters._megatron_fsdp import MegatronFSDPAdapter
+from ttrace.adapters._megatron_optimizer import MegatronOptimizerAdapter
 from ttrace.adapters._pytorch import PyTorchAdapter
+from ttrace.adapters._trainers import HuggingFaceAdapter, LightningAdapter, TorchtitanAdapter
+from ttrace.adapters._transformer_engine import TransformerEngineAdapter
+
+_BUILT_IN = (
+    HuggingFaceAdapter,
+    LightningAdapter,
+    TorchtitanAdapter,
+    TransformerEngineAdapter,
+    MegatronFSDPAdapter,
+    MegatronOptimizerAdapter,
+    MegatronAdapter,
+    DeepSpeedAdapter,
+    FSDP1Adapter,
+    PyTorchAdapter,
+)
 
 
 def current_adapter() -> Adapter:
@@ -24,7 +43,7 @@ def _combined(*kinds: type) -> Adapter:
 def _installed() -> list[Any]:
     """In the order in which they are asked. A subclass must come before its base."""
     entries = sorted(metadata.entry_points(group="ttrace.adapters"), key=lambda entry: entry.name)
-    kinds = dict.fromkeys([*map(_load, entries), MegatronAdapter, PyTorchAdapter])
+    kinds = dict.fromkeys([*map(_load, entries), *_BUILT_IN])
     return sorted(kinds, key=lambda kind: -sum(issubclass(base, Adapter) for base in kind.__mro__))
 
 

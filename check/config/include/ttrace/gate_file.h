@@ -33,7 +33,7 @@ struct Gate {
   Reference reference;
   std::vector<Candidate> candidates;
   std::filesystem::path folder = "ttrace-runs";
-  Steps steps;
+  std::optional<Steps> steps;  ///< By default the first two, and those at a learning rate of 0.
   bool exact = false;
   int max_jobs = INT_MAX;
   Duration total_timeout = kNoLimit;

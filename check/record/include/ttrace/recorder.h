@@ -33,6 +33,10 @@ class Recorder {
 
   void record(const Recording& recording);
 
+  /// Records, and does so again with a lower loss scale while the gradients overflow. It leaves
+  /// the steps and the loss scale that it settled on in `recording`, for the runs that follow.
+  void record_finite_steps(Recording& recording);
+
   /// Records with the reference's top-k choices or activations substituted, and compares.
   /// `earlier` is a trace of the same command, which shows how to shard them; it may be the
   /// recording's own folder. A fault hides the layouts after it, so this takes up to three runs.

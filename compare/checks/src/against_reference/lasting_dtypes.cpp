@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "checks/check.h"
-#include "settings.h"
+#include "graph/settings.h"
 
 namespace ttrace {
 namespace {

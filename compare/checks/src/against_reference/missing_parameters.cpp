@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "checks/check.h"
 #include "measure/scan.h"
 
@@ -13,7 +15,25 @@ std::string outermost_absent(std::string module, const std::set<std::string>& pr
   return module;
 }
 
+/// Whether the candidate has none of this role because something that ttrace does not know trains
+/// it: an optimizer of other tensors, or code that updates the weights and drops their gradients.
+bool is_trained_out_of_sight(const CheckInput& in, Role role) {
+  const auto has = [](const RunGraph& run, Role wanted) {
+    return std::ranges::any_of(run.tensors(),
+                               [&](const Tensor* t) { return t->id.role == wanted; });
+  };
+  if (!has(in.reference, role) || has(in.candidate, role)) return false;
+  return in.candidate.info().outside_parameters > in.reference.info().outside_parameters ||
+         std::ranges::any_of(in.candidate.tensors(), [&](const Tensor* tensor) {
+           return tensor->id.role == Role::update && !is_zero(in.executor, tensor->shards);
+         });
+}
+
 CheckResult find_missing(const CheckInput& in, Role role, Phase phase) {
+  if (role != Role::weight && is_trained_out_of_sight(in, role))
+    return {.incomparable =
+                Evidence{"unknown-optimizer",
+                         {{"role", role}, {"outside", in.candidate.info().outside_parameters}}}};
   std::vector<Finding> findings;
   const auto add = [&](const TensorId& id, Cause cause, Evidence evidence) -> Finding& {
     Finding& finding = findings.emplace_back(finding_on(id, phase, in.candidate.ranks()));

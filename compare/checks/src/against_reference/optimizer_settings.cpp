@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "checks/check.h"
-#include "settings.h"
+#include "graph/settings.h"
 
 namespace ttrace {
 namespace {

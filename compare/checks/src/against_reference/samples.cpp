@@ -1,4 +1,5 @@
 #include "checks/check.h"
+#include "data_settings.h"
 
 namespace ttrace {
 
@@ -23,7 +24,8 @@ CheckResult check_samples(const CheckInput& in, Turn turn) {
             .cause = Cause::samples,
             .tensor = input != nullptr ? std::optional(input->id) : std::nullopt,
             .evidence = {Evidence{"samples-differ",
-                                  {{"lost", samples.lost.size()},
+                                  {{"settings", other_data_settings(in)},
+                                   {"lost", samples.lost.size()},
                                    {"total", samples.reference.samples.size()},
                                    {"repeated", samples.repeated},
                                    {"foreign", std::ssize(samples.extra) - samples.repeated}}}}}}};

@@ -1,4 +1,5 @@
 #include "checks/check.h"
+#include "data_settings.h"
 
 namespace ttrace {
 
@@ -13,6 +14,7 @@ CheckResult check_same_data(const CheckInput& in, Turn turn) {
   };
   return {.incomparable = Evidence{"unrelated-data",
                                    {{"step", in.reference.step()},
+                                    {"settings", other_data_settings(in)},
                                     {"reference_samples", samples.lost.size()},
                                     {"candidate_samples", samples.extra.size()},
                                     {"reference_input", input_of(in.reference)},

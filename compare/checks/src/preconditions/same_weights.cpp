@@ -14,6 +14,13 @@ bool ranks_hold_different_weights(const RunGraph& run) {
          });
 }
 
+/// Whether one run has a module that the other has fused into a larger one, which draws its
+/// weights.
+bool is_drawn_by_other_modules(const CheckInput& in, const TensorId& weight) {
+  return (in.reference.find_call(weight.module, 0) == nullptr) !=
+         (in.candidate.find_call(weight.module, 0) == nullptr);
+}
+
 }  // namespace
 
 /// Runs that were initialized apart differ through no bug, so only the way in which the weights
@@ -22,6 +29,7 @@ CheckResult check_same_weights(const CheckInput& in, Turn turn) {
   if (turn != Turn::same_weights || !in.is_first_step) return {};
   const auto angle_of = [](const ReplicaDifference& replica) { return replica.statistics.angle; };
   int random = 0;
+  bool fused = false;
   std::vector<std::string> unrelated;
   for (const TensorResult& result : in.results.all) {
     if (result.id().role != Role::weight || !result.comparison) continue;
@@ -34,11 +42,13 @@ CheckResult check_same_weights(const CheckInput& in, Turn turn) {
       continue;
     ++random;
     const bool permuted = std::abs(s.candidate_norm - s.reference_norm) < 1e-6 * s.reference_norm;
-    if (failed && s.angle >= 0.5 && !permuted) unrelated.push_back(parameter_name(result.id()));
+    if (!failed || !(s.angle >= 0.5) || permuted) continue;
+    unrelated.push_back(parameter_name(result.id()));
+    fused = fused || is_drawn_by_other_modules(in, result.id());
   }
   // With one seed, the first stage or expert draws what the reference does, and the others do not.
-  const bool split =
-      ranks_hold_different_weights(in.candidate) || ranks_hold_different_weights(in.reference);
+  const bool split = fused || ranks_hold_different_weights(in.candidate) ||
+                     ranks_hold_different_weights(in.reference);
   if (unrelated.empty() || static_cast<double>(unrelated.size()) < (split ? 0.2 : 0.6) * random)
     return {};
   const bool late = in.reference.step() > 0;

@@ -4,7 +4,7 @@
 
 #include "checks/check.h"
 #include "formulas.h"
-#include "settings.h"
+#include "graph/settings.h"
 
 namespace ttrace {
 namespace {

@@ -46,12 +46,16 @@ class Plan {
 
   explicit Plan(const std::filesystem::path& path);
 
+  /// The shape of the reference's weight, if it has one of that name.
+  [[nodiscard]] std::optional<Shape> shape_of_weight(const std::string& name) const;
   /// The values of a rank's shard. Nothing if the reference has no weight of that name, which
   /// the comparison then reports. Throws `Error` if the shard's place is unknown.
   [[nodiscard]] std::optional<Part> weight(std::string name, Layout layout, const Shape& shape,
                                            int rank, int world_size) const;
 
  private:
+  [[nodiscard]] std::string reference_name(const std::string& name) const;
+
   TraceFile file_;
   std::map<std::string, const RecordView*> weights_;
   std::vector<Rename> renames_;

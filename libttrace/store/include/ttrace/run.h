@@ -36,6 +36,12 @@ enum class Substitution : std::uint8_t {
                 ///< after step 0 the weights, buffers and optimizer state that a step starts from.
 };
 
+/// A vocabulary that is padded further than the other run's. The extra logits are masked.
+struct Padding {
+  std::int64_t size = 0;
+  std::int64_t kept = 0;
+};
+
 /// What the launcher asks of a job. It lies in the trace's folder as `run.json`.
 struct Run {
   std::string id;
@@ -50,11 +56,16 @@ struct Run {
   std::set<std::string> ops;  ///< The modules whose own ops are to be recorded.
   bool stops = false;         ///< The job is to end with its last traced block, altered or not.
   bool exact = false;         ///< It is to compute on float64 twins.
+  std::optional<Padding> masked_padding;
+  std::optional<double> max_loss_scale;  ///< A dynamic loss scale is to start no higher.
+  /// The job is to end after so many steps, not counting those at a learning rate of 0. Once it
+  /// has, the launcher replaces this with the steps that it took.
+  std::optional<int> learning_steps;
 
   /// An altered job must end with its last traced block, before it can save a checkpoint.
   [[nodiscard]] bool altered() const {
     return jitter || !weights_from.empty() || substitution != Substitution::none ||
-           without_dropout || exact;
+           without_dropout || masked_padding || exact;
   }
 };
 

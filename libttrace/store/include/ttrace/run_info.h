@@ -80,7 +80,9 @@ class RunInfo {
 
   std::optional<double> loss_scale;      ///< What the parameters' gradients still carry.
   std::optional<double> backward_scale;  ///< What the loss was multiplied by.
-  bool defers_loss_reduction = false;    ///< It divides by the token count after the backward pass.
+  /// Set if the loss scale is dynamic: what the job itself would have started it at.
+  std::optional<double> first_loss_scale;
+  bool defers_loss_reduction = false;  ///< It divides by the token count after the backward pass.
   bool reduces_in_16_bits = false;
   std::set<DType> matmul_dtypes;      ///< Under autocast or TF32.
   bool has_partial_autocast = false;  ///< Most modules with weights ran outside it.
@@ -97,6 +99,8 @@ class RunInfo {
   bool has_dropout = false;
   bool has_topk = false;
   std::map<std::string, double> fused_dropout_rates;  ///< By module.
+  /// By the framework's own names: the settings that decide which samples a step gets.
+  std::map<std::string, std::string> data_settings;
   std::string padding_flag;  ///< The framework's own flags, for advice in a report.
   std::string dropout_flags;
 
