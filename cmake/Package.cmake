@@ -13,7 +13,8 @@ foreach(folder collect hooks)
   install(DIRECTORY ${folder}/src/ DESTINATION ${native}/src/${folder})
 endforeach()
 if(SKBUILD)
-  install(FILES python/src/capture.cpp python/src/translate.h DESTINATION ${native}/src/python)
+  install(FILES python/src/capture.cpp python/src/paths.h python/src/translate.h
+          DESTINATION ${native}/src/python)
 endif()
 if(TARGET ttrace_torch)
   install(TARGETS ttrace_hooks ttrace_collect

@@ -55,6 +55,8 @@ Run read_prepared_run(const std::filesystem::path& folder) {
     throw Error("ttrace cannot turn off the dropout of a C++ program", {},
                 "set its rates to 0 for the check");
   }
+  // The learning rate is not known here, so every step counts.
+  if (run->learning_steps) run->steps.end = run->steps.begin + *run->learning_steps;
   return std::move(*run);
 }
 

@@ -54,7 +54,11 @@ def python_surface():
                 *getattr(samples.get(name), "__dict__", ()),
             ]
             yield f"python ttrace.{name}", list(dict.fromkeys(public([*members, *vars(value)])))
-            if name in ("adapters.LocalTensor", "adapters.OptimizerShard"):  # Adapters make these.
+            if name in (
+                "adapters.LocalTensor",
+                "adapters.OptimizerShard",
+                "adapters.StoredParameter",
+            ):  # Adapters make these.
                 yield f"python ttrace.{name}()", parameters(value)
             for method in public(vars(value)):
                 function = getattr(value, method)

@@ -44,7 +44,7 @@ FINDINGS = [
     ("additive-mask+fault+forward", "", "", "forward", [0, 1]),
     ("inverted-mask+fault+forward", "", "", "forward", [0, 1]),
     ("tasks+fault+forward", "", "", "forward", [0]),
-    ("clipped+summed", "", "", "optimizer", [0, 1]),
+    ("clipped+summed", "", "", "gradients", [0, 1]),
 ]
 
 REFUSALS = [

@@ -18,7 +18,10 @@ def test_a_rename_joins_two_implementations(lab, script):
             + STEP.format("")
         )
     )
-    assert lab.compare(reference, renamed).first["cause"] == "never-ran"
+    assert (
+        "name their weights differently"
+        in lab.compare(reference, renamed).report["problem"]["summary"]
+    )
     rules = lab.rules(
         "rename:\n  blocks.*: layers.*\n  blocks: layers\n  out: head\n  gone: lost\n"
     )

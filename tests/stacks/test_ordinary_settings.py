@@ -88,6 +88,29 @@ def test_padding_is_one_finding_and_hides_no_other(lab, job, reference, candidat
         assert result.status == 1 and causes == ["unmasked-padding", *others], result.text
 
 
+def test_older_checkpoints_outlast_a_script_that_rotates_them(lab, job, tmp_path):
+    command = job(
+        before=f"import shutil\nos.chdir('{tmp_path}')",
+        step=f"""{STEP}
+os.replace("last.pt", "previous.pt")
+for name in ("last.pt", "new.pt"):
+    with open(name, "wb") as file:
+        torch.save(model.state_dict(), file)
+shutil.copy("new.pt", "best.pt")
+assert torch.equal(torch.load("best.pt")["1.bias"], model[1].bias)
+os.remove("oldest.pt")
+shutil.rmtree("folder")""",
+    )
+    names = ("last.pt", "previous.pt", "best.pt", "oldest.pt", "folder/shard.pt")
+    (tmp_path / "folder").mkdir()
+    for name in names:
+        (tmp_path / name).write_text(name)
+    result = lab.check(command(), command())
+    assert result.status == 0, result.text
+    files = (path for path in tmp_path.rglob("*") if path.is_file())
+    assert {str(p.relative_to(tmp_path)): p.read_text() for p in files} == {n: n for n in names}
+
+
 def test_no_checkpoint_is_written_between_steps(lab, job, tmp_path):
     command = job(
         before="import safetensors.torch, torch.distributed.checkpoint as dcp",

@@ -46,7 +46,12 @@ def test_it_matches_the_local_layers_in_every_weight(bench, common):
         ("--bf16", "--bug reduction", "", "gradients"),
         ("--bf16", f"{AWARE} --bug optimizer", "decoder.layers.0.mlp.linear_fc1", "optimizer"),
         # Megatron's own bug: its gradient norm takes the experts' shards for replicas.
-        (EXPERTS, f"{TP} --sequence-parallel", "", "optimizer"),
+        (
+            EXPERTS,
+            f"{TP} --sequence-parallel",
+            "decoder.layers.0.mlp.experts.local_experts.0.linear_fc1",
+            "setup",
+        ),
     ),
 )
 def test_a_bug_is_placed(bench, common, flags, module, phase):

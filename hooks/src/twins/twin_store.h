@@ -61,8 +61,9 @@ class Transfer {
 /// and asks for no line while it holds its lock, because either may need the GIL.
 class TwinStore {
  public:
-  /// A thread that excludes this key counts as outside the step. No tensor has it.
-  static constexpr auto kOutsideStep = c10::DispatchKey::TESTING_ONLY_GenericMode;
+  /// A thread that excludes this key counts as outside the step. No tensor has it, and like
+  /// `RealOpsGuard`'s it lies below those that torch excludes inside a tensor subclass's code.
+  static constexpr auto kOutsideStep = c10::DispatchKey::Vulkan;
 
   explicit TwinStore(SourceLine source_line) : source_line_(std::move(source_line)) {}
 

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import io
 import os
-import shutil
 import sys
 import traceback
 from typing import Any, NoReturn
@@ -15,11 +13,11 @@ from torch.utils._pytree import tree_leaves
 
 from ttrace._capture.model import Model
 from ttrace._errors import notice
+from ttrace._session import file_guard
 
 # A script may do all its training inside an `except` clause.
 _initial_exception: BaseException | None = None
 _state_was_taken = False
-_unwritten: set[str] = set()  # The paths that `torch.save` was given in vain.
 
 
 def end_process(status: int) -> NoReturn:
@@ -87,7 +85,7 @@ def _note_state_taken(*_: Any) -> None:
 
 @functools.cache
 def _skip_saving_state() -> None:
-    """What else a script saves, such as a cache of data, it may need again."""
+    """What else a script saves, such as a cache of data, a later run may need."""
     save = torch.save
 
     @functools.wraps(save)
@@ -95,16 +93,15 @@ def _skip_saving_state() -> None:
         holds_state = _state_was_taken or any(
             isinstance(leaf, (nn.Module, nn.Parameter)) for leaf in tree_leaves(obj)
         )
-        if not holds_state or isinstance(f, io.BytesIO):
-            return save(obj, f, *args, **kwargs)
-        _unwritten.add(str(getattr(f, "name", f) if isinstance(f, io.IOBase) else f))
-        _skip()
-
-    def unless_unwritten(move: Any) -> Any:
-        return lambda source, *args, **kwargs: (
-            None if str(source) in _unwritten else move(source, *args, **kwargs)
-        )
+        path = f if isinstance(f, (str, os.PathLike)) else getattr(f, "name", None)
+        if holds_state and isinstance(path, (str, os.PathLike)) and not file_guard.is_scratch(path):
+            notice(f"this run is only for the check, so it does not keep {path}")
+            if (
+                path is not f and f.tell() == 0
+            ):  # The script has created it, and it would stay empty.
+                os.remove(path)
+            f = file_guard.divert(path)
+        save(obj, f, *args, **kwargs)
 
     torch.save = save_unless_state
-    # A careful script saves under another name first.
-    os.replace, os.rename, shutil.move = map(unless_unwritten, (os.replace, os.rename, shutil.move))
+    file_guard.protect_files()

@@ -63,8 +63,13 @@ class LightningAdapter(Adapter):
         return forward.startswith("_ForwardRedirection.") or super().is_redirected(chunk)
 
     def checkpoint_writers(self) -> list[tuple[object, str]]:
-        own = [attributes_of(name, "Trainer", "save_checkpoint") for name in _LIGHTNING]
-        return [*own[0], *own[1], *super().checkpoint_writers()]
+        writers = super().checkpoint_writers()
+        for name in _LIGHTNING:
+            writers += attributes_of(name, "Trainer", "save_checkpoint")
+            writers += attributes_of(
+                f"{name}.callbacks", "ModelCheckpoint", "_remove_checkpoint", "_link_checkpoint"
+            )
+        return writers
 
     def data_settings(self) -> dict[str, object]:
         settings = super().data_settings()

@@ -14,9 +14,13 @@ CheckResult check_undeclared_shards(const CheckInput& in, Turn turn) {
     if (result.id().role != Role::weight || result.status != Status::matched) continue;
     const Tensor& theirs = *result.pair.candidate;
     const auto axis = axes.find(parameter_name(theirs.shards.front().record->id));
-    if (axis == axes.end() || result.layout().candidate.source == LayoutSource::rule ||
-        std::ranges::none_of(result.layout().candidate.factors, &Split::cuts,
-                             &InferredLayout::Factor::split))
+    const InferredLayout& layout = result.layout().candidate;
+    if (axis == axes.end() || layout.source == LayoutSource::rule) continue;
+    const auto cuts = [&](const Placement& p) {
+      return p.at.axis == axis->second && p.split.cuts();
+    };
+    if (std::ranges::none_of(layout.factors, &Split::cuts, &InferredLayout::Factor::split) &&
+        std::ranges::none_of(theirs.shards.front().record->layout, cuts))
       continue;
     Finding& finding = findings.emplace_back(finding_on(result.id(), Phase::setup, theirs.ranks()));
     finding.cause = Cause::undeclared_shard;

@@ -45,7 +45,16 @@ std::optional<Explanation> test_zero_microbatch(const Symptom& symptom) {
 
 std::optional<Explanation> test_low_precision(const Symptom& symptom) {
   const Tensor& theirs = *symptom.pair.candidate;
-  if (theirs.dtype() != theirs.real_dtype()) return std::nullopt;  // No cast changes a twin.
+  if (theirs.dtype() != theirs.real_dtype()) {  // Only a cast of integers changes a twin.
+    const DType coarse = theirs.coarsest(&TwinDTypes::lineage);
+    const DType fine = symptom.pair.reference->coarsest(&TwinDTypes::lineage);
+    if (epsilon(coarse) <= std::max(epsilon(fine), epsilon(theirs.real_dtype())) ||
+        symptom.s.error < epsilon(coarse) / 64)
+      return std::nullopt;
+    return {{Cause::low_precision,
+             Evidence{"coarser-digits",
+                      {{"tensor", symptom.id}, {"candidate", coarse}, {"reference", fine}}}}};
+  }
   const auto dtype = narrower_dtype(symptom.in.executor, theirs);
   if (!dtype || narrower_dtype(symptom.in.executor, *symptom.pair.reference) ||
       symptom.s.error > 4 * epsilon(*dtype))
