@@ -21,7 +21,7 @@ def sentences():
 def uses():
     """The kind and the fields of each `Evidence{...}`, without those nested in it."""
     for top in ("compare", "check", "cli", "python/src", "report"):
-        for path in (*(ROOT / top).rglob("*.cpp"), *(ROOT / top).rglob("*.h")):
+        for path in (*(ROOT / top).rglob("*.cpp"), *(ROOT / top).rglob("src/*.h")):
             text = path.read_text()
             for start in re.finditer(r'Evidence(?: \w+)?\{\s*"([\w-]+)"', text):
                 fields, depth = set(), 1

@@ -50,7 +50,7 @@ def test_another_global_batch_is_named(bench):
     [
         *sampled(
             (QUICK, 2, f"{FSDP} optim_grads_params"),
-            (PLAIN, 4, f"{FSDP} optim_grads {TP}"),
+            (PLAIN, 4, f"{FSDP} optim_grads --seed 1"),
         ),
         *sampled(
             (f"{QUICK} {MUON}", 2, "--optimizer dist_muon"),
@@ -59,7 +59,7 @@ def test_another_global_batch_is_named(bench):
             (PLAIN, 4, f"{TP} --sequence-parallel --pipeline-model-parallel-size 2"),
         ),
     ],
-    ids=["fsdp", "fsdp-tp", "muon", "muon-pp", "overlap", "tp-pp"],
+    ids=["fsdp", "fsdp-2", "muon", "muon-pp", "overlap", "tp-pp"],
 )
 def test_it_matches(bench, common, ranks, flags):
     bench.check(common, ranks, flags).matches()

@@ -173,7 +173,7 @@ class Attachment:
     def _give_up(self, why: str) -> None:
         if explicit_calls.in_loaded_code():
             return self._on_explicit_call()
-        from ttrace._session.checkpoint_guard import end_process
+        from ttrace._session.guards.checkpoints import end_process
 
         problem = error(
             "cannot attach to this job", why, advice=f"{_ADD_A_BLOCK}, or write an adapter"

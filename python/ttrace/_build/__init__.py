@@ -77,7 +77,7 @@ def _compile(sources: list[Path], torch_root: Path, tag: str, target: Path) -> N
     command = [
         *shlex.split(os.environ.get("CXX") or "c++"),
         *("-std=c++20", "-O1", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"),
-        f"-I{installed('native/include')}",
+        *(f"-I{installed(folder)}" for folder in ("native/include", "native/src/hooks")),
         *(f"-isystem{folder}" for folder in headers),
         *(str(unit), "-o", str(unfinished)),
         *(f"-L{folder}" for folder in (installed("lib"), torch_root / "lib")),

@@ -15,7 +15,7 @@ from ttrace._distributed.world import world
 from ttrace._errors import TraceError, error, notice
 from ttrace._native import capture
 from ttrace._session import disk_space, dropout, exact, padding
-from ttrace._session.checkpoint_guard import end_process, guard_checkpoints, skip_checkpoints
+from ttrace._session.guards.checkpoints import end_process, guard_checkpoints, skip_checkpoints
 from ttrace._session.incomplete_marker import IncompleteMarker
 from ttrace._session.on_error import NotAStep, mark_and_continue, raise_on_all_ranks
 from ttrace._session.policy import DEFAULT_POLICY, Policy

@@ -1,7 +1,5 @@
 """FullyShardedDataParallel around each block. On one rank, plain PyTorch."""
 
-import functools
-
 import small_lm as lm
 import torch
 from torch.distributed import fsdp
@@ -11,7 +9,6 @@ flags.add_argument("--orig-params", action="store_true")
 flags.add_argument("--strategy", default="FULL_SHARD")
 args = flags.parse_args()
 model = lm.LM(args.bug, args.seed)
-clip = functools.partial(torch.nn.utils.clip_grad_norm_, list(model.parameters()))
 
 if lm.RANKS > 1:
     torch.distributed.init_process_group("gloo")
@@ -23,7 +20,6 @@ if lm.RANKS > 1:
         mixed_precision=fsdp.MixedPrecision(lm.DTYPES[args.dtype]),
         use_orig_params=args.orig_params,
     )
-    clip = model.clip_grad_norm_
     if args.bug == "reduction":
         model.blocks[0]._gradient_predivide_factor = 1 / lm.RANKS
 
@@ -32,5 +28,8 @@ for text in lm.texts():
     optimizer.zero_grad()
     for microbatch in text.chunk(lm.RANKS)[lm.RANK].chunk(args.accumulate):
         (lm.loss_of(model, microbatch) / args.accumulate).backward()
-    clip(0.2)
+    if lm.RANKS > 1:
+        model.clip_grad_norm_(0.2)
+    else:
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.2)
     optimizer.step()

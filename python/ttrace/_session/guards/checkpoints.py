@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from ttrace._capture.model import Model
 from ttrace._errors import notice
-from ttrace._session import file_guard
+from ttrace._session.guards import files
 
 # A script may do all its training inside an `except` clause.
 _initial_exception: BaseException | None = None
@@ -94,14 +94,14 @@ def _skip_saving_state() -> None:
             isinstance(leaf, (nn.Module, nn.Parameter)) for leaf in tree_leaves(obj)
         )
         path = f if isinstance(f, (str, os.PathLike)) else getattr(f, "name", None)
-        if holds_state and isinstance(path, (str, os.PathLike)) and not file_guard.is_scratch(path):
+        if holds_state and isinstance(path, (str, os.PathLike)) and not files.is_scratch(path):
             notice(f"this run is only for the check, so it does not keep {path}")
             if (
                 path is not f and f.tell() == 0
             ):  # The script has created it, and it would stay empty.
                 os.remove(path)
-            f = file_guard.divert(path)
+            f = files.divert(path)
         save(obj, f, *args, **kwargs)
 
     torch.save = save_unless_state
-    file_guard.protect_files()
+    files.protect_files()

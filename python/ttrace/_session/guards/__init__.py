@@ -1,0 +1,1 @@
+"""What keeps a run of a check from touching the user's checkpoints."""
