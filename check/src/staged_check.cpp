@@ -223,7 +223,7 @@ void StagedCheck::mask_padding() {
   };
   const Padding padding{std::max(rows(0), rows(1)), std::min(rows(0), rows(1))};
   if (padding.size == padding.kept) return;
-  const Finding finding = *found;
+  Finding finding = *found;
   const Report unmasked = report_;
   const Recording* const reference = reference_;
   const Recording candidate = candidate_;
@@ -246,7 +246,7 @@ void StagedCheck::mask_padding() {
     candidate_ = candidate;
     return;
   }
-  padding_ = finding;
+  padding_ = std::move(finding);
   notes_.push_back(Evidence{"padding-masked", {{"kept", padding.kept}}});
 }
 

@@ -18,7 +18,7 @@ def causes(result):
     return [(finding["module"], finding["cause"]) for finding in result.report["findings"]]
 
 
-@pytest.mark.parametrize(("dtype",), sampled(("--fp16",), ("--bf16",)))  # noqa: PT006
+@pytest.mark.parametrize(("dtype",), sampled(("--fp16",), ("--bf16",)))
 def test_with_its_defaults_only_the_padding_is_reported(bench, tmp_path, dtype):
     result = bench.check(f"{PADDED} {dtype} --save {tmp_path} --save-interval 1", 2, TP)
     assert causes(result) == [("embedding.word_embeddings", "unmasked-padding")], result.text
@@ -27,7 +27,7 @@ def test_with_its_defaults_only_the_padding_is_reported(bench, tmp_path, dtype):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("dtype",), sampled(("--bf16",), ("--fp16",)))  # noqa: PT006
+@pytest.mark.parametrize(("dtype",), sampled(("--bf16",), ("--fp16",)))
 def test_a_dropped_all_reduce_is_reported_beside_the_padding(bench, dtype):
     result = bench.check(f"{PADDED} {dtype}", 2, f"{TP} --bug all-reduce")
     expected = [("embedding.word_embeddings", "unmasked-padding"), (FC2, "missing-reduction")]
@@ -75,7 +75,7 @@ BUGS = [
 @pytest.mark.parametrize(
     ("common", "flags", "bug", "module", "phase"),
     [
-        *sampled(*(("", f"{FSDP} optim_grads_params", *bug) for bug in BUGS)),
+        *sampled(*(("", f"{FSDP} optim_grads_params", *bug) for bug in reversed(BUGS))),
         *sampled(
             *((MUON, "--optimizer dist_muon", *bug) for bug in reversed(BUGS)),
             *(("", "--use-distributed-optimizer", *bug) for bug in BUGS),

@@ -208,7 +208,7 @@ Stack compute(TwinCall& call) {
   // The real op tells the dtypes and the strides of the results.
   const auto type = known_result_type(call);
   const bool runs_real = !has_narrow || (call.traits.has_new_results && !type);
-  const Stack real = runs_real ? call.run(call.arguments) : Stack();
+  Stack real = runs_real ? call.run(call.arguments) : Stack();
   if (!has_narrow &&
       (!call.traits.has_new_results || std::ranges::none_of(tensors_in(real), is_narrow)))
     return real;

@@ -44,7 +44,7 @@ def _watch_borders() -> None:
         _wrap(torch, name, functools.partial(_from_numbers, 0))
         wrapped = getattr(torch, name)
         wrapped.__qualname__ = name  # For pickle.
-        _register_builtin(wrapped, f"aten::{name}")  # type: ignore[no-untyped-call]
+        _register_builtin(wrapped, f"aten::{name}")
     _wrap(_BaseDataLoaderIter, "__next__", _outside_step)
     _wrap(torch.Tensor, "new_tensor", functools.partial(_from_numbers, 1))
     _wrap(torch.Tensor, "__setitem__", _set_item)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ttrace._errors import error
 from ttrace._introspect import attributes_of, is_instance, stack_frames, version_fact

@@ -36,15 +36,22 @@ config = {
 }
 engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 assert args.zero < 3 or model.head.weight.numel() == 0
-if args.bug == "reduction":  # The sum over the ranks is not divided.
-    for name in ("all_reduce", "reduce", "reduce_scatter_fn"):
 
-        def summing(*operands, _reduce=getattr(deepspeed.comm, name), _name=name, **options):
-            if (gradients := operands[_name == "reduce_scatter_fn"]).numel() > 1:
-                gradients.mul_(lm.RANKS)
-            return _reduce(*operands, **options)
 
-        setattr(deepspeed.comm, name, summing)
+def summing(reduce, position):
+    """The sum over the ranks is not divided."""
+
+    def wrong(*operands, **options):
+        if operands[position].numel() > 1:
+            operands[position].mul_(lm.RANKS)
+        return reduce(*operands, **options)
+
+    return wrong
+
+
+if args.bug == "reduction":
+    for name, position in (("all_reduce", 0), ("reduce", 0), ("reduce_scatter_fn", 1)):
+        setattr(deepspeed.comm, name, summing(getattr(deepspeed.comm, name), position))
 
 for text in lm.texts():
     for microbatch in text.chunk(lm.RANKS)[lm.RANK].chunk(args.accumulate):
