@@ -93,6 +93,7 @@ std::optional<Fingerprint> Fingerprint::take(const Gate& gate, const fs::path& f
   result.add("the choice of steps",
              gate.steps ? fmt::format("{}:{}", gate.steps->begin, gate.steps->end) : "");
   result.add("the choice of exact mode", gate.exact ? "on" : "off");
+  result.add("the choice of sketches", std::to_string(static_cast<int>(gate.sketching)));
   result.add("ttrace's version", TTRACE_VERSION);
   const std::string& command = gate.reference.command;
   const std::regex variable(R"(\$\{?(\w{1,255}))");

@@ -85,6 +85,7 @@ Run first_run(const Gate& gate) {
   Run run{.steps = gate.steps.value_or(Steps{0, kMaxSteps}),
           .stops = true,
           .exact = gate.exact,
+          .sketching = gate.sketching,
           .max_loss_scale = kMaxLossScale};
   if (!gate.steps) run.learning_steps = Steps().end;
   return run;
@@ -102,7 +103,12 @@ ReferenceRuns::ReferenceRuns(const Gate& gate, const fs::path& folder, Recorder&
              .timeout = gate.reference.timeout} {
   if (!gate.reference.depends_on.empty())
     fingerprint_ = Fingerprint::take(gate, folder, recorder.launcher());
-  reused_from_ = reuse_or_record(plain_);
+  reused_from_ = reuse_or_record(plain_, 0);
+  // The reference has decided for all runs that follow.
+  if (gate.sketching == Sketching::if_large) {
+    plain_.run.sketching =
+        traits_of(plain_.folder).has_sketches ? Sketching::always : Sketching::as_scripted;
+  }
 }
 
 template <typename Work>
@@ -122,8 +128,21 @@ const Recording& ReferenceRuns::altered(const Recording& from, const std::string
   if (const auto found = altered_.find(recording.folder); found != altered_.end())
     return found->second;
   alter(recording.run);
-  unless_failed_before(recording.folder, [&] { reuse_or_record(recording); });
+  unless_failed_before(recording.folder, [&] { reuse_or_record(recording, 1); });
   return altered_.emplace(recording.folder, recording).first->second;
+}
+
+const Recording* ReferenceRuns::with_weights() const {
+  if (traits_of(plain_.folder).has_whole_weights) return &plain_;
+  for (const auto& [folder, recording] : altered_) {
+    if (recording.run.keeps_weights) return &recording;
+  }
+  return nullptr;
+}
+
+bool ReferenceRuns::sketched_by_size() const {
+  return gate_.sketching == Sketching::if_large && plain_.run.sketching == Sketching::always &&
+         traits_of(plain_.folder).whole_bytes > kLargeStepBytes;
 }
 
 /// A key is the fingerprint, an empty line, and the run's id and the steps that were recorded.
@@ -150,10 +169,10 @@ fs::path ReferenceRuns::reuse(const Recording& recording) const {
   return {};
 }
 
-fs::path ReferenceRuns::reuse_or_record(Recording& recording) {
+fs::path ReferenceRuns::reuse_or_record(Recording& recording, int jobs_after) {
   fs::path kept = fingerprint_ && gate_.reuse ? reuse(recording) : fs::path();
   if (kept.empty()) {
-    recorder_.set_status("recording " + recording.folder.string());
+    recorder_.announce_job("recording " + recording.folder.string(), jobs_after);
     recorder_.record_finite_steps(recording);
   } else {
     recording.run = read_run(recording.folder).value();

@@ -16,6 +16,10 @@ class ReferenceRuns {
   /// One of these recordings, altered. Each suffix must stand for one alteration.
   [[nodiscard]] const Recording& altered(const Recording& from, const std::string& suffix,
                                          const std::function<void(Run&)>& alter);
+  /// A recording that has the whole starting weights, if one has been made.
+  [[nodiscard]] const Recording* with_weights() const;
+  /// Whether the plain recording has sketches that nobody asked for.
+  [[nodiscard]] bool sketched_by_size() const;
   /// Empty if the plain recording is new.
   [[nodiscard]] const std::filesystem::path& reused_from() const { return reused_from_; }
 
@@ -29,7 +33,7 @@ class ReferenceRuns {
 
  private:
   /// Returns the folder that it reused, if any.
-  std::filesystem::path reuse_or_record(Recording& recording);
+  std::filesystem::path reuse_or_record(Recording& recording, int jobs_after);
   [[nodiscard]] std::filesystem::path reuse(const Recording& recording) const;
   /// Writes the key by which later checks reuse it, unless the fingerprint no longer holds.
   void write_key(const Recording& recording);

@@ -88,13 +88,18 @@ int run_record(const Arguments& arguments) {
       .folder = arguments.folder,
       .run = {.steps = setting(arguments, "steps", parse_step_range).value_or(Steps{}),
               .without_dropout = arguments.no_dropout,
-              .exact = arguments.settings.contains("exact")},
+              .exact = arguments.settings.contains("exact"),
+              .sketching = arguments.settings.contains("sketch") ? Sketching::always
+                                                                 : Sketching::as_scripted,
+              .keeps_weights = arguments.keep_weights},
       .weights_from = reference_of(arguments),
       .rules = rules_of(arguments),
       .overwrite = arguments.overwrite,
       .timeout = setting(arguments, "timeout", parse_duration).value_or(kNoLimit)};
   for (const std::string& module : arguments.ops)
     recording.run.ops.insert(module == "<model>" ? "" : module);
+  for (const std::string& module : arguments.whole)
+    recording.run.whole.insert({module == "<model>" ? "" : module, module + ".*"});
   RecordOptions options = arguments.record;
   options.reference = arguments.isolate.empty() ? arguments.routing : arguments.isolate;
   if (!arguments.routing.empty()) options.substitution = Substitution::routing;

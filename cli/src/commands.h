@@ -18,6 +18,7 @@ struct Arguments {
   std::string isolate;
   std::string routing;
   std::vector<std::string> ops;
+  std::vector<std::string> whole;
   std::vector<std::string> command;
   std::vector<std::string> names;
   std::vector<std::string> depends_on;
@@ -29,6 +30,7 @@ struct Arguments {
   std::optional<bool> mpi;
   bool no_reuse = false;
   bool no_dropout = false;
+  bool keep_weights = false;
   bool overwrite = false;
   bool statistics = false;
 };

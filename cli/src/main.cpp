@@ -38,6 +38,12 @@ void add_exact_option(CLI::App* command, Arguments& a) {
       "Compute on float64 twins, which shows faults far below round-off");
 }
 
+CLI::Option* add_sketch_option(CLI::App* command, Arguments& a, const std::string& by_default) {
+  return command->add_flag_callback(
+      "--sketch", [&a] { a.settings["sketch"] = "true"; },
+      "Store a few numbers for each row of a tensor" + by_default);
+}
+
 void add_verdict_options(CLI::App* command, Arguments& a) {
   add_rules_option(command, a);
   add_setting(command, a, "false-alarm-rate", "RATE",
@@ -60,6 +66,11 @@ CLI::App* add_check(CLI::App& app, Arguments& a) {
   add_setting(check, a, "dir", "DIR", "Where to keep traces and logs (default: ttrace-runs)");
   add_setting(check, a, "steps", "A:B", "Steps A to B - 1 (default: the first two that learn)");
   add_exact_option(check, a);
+  check
+      ->add_flag_callback(
+          "--no-sketch", [&a] { a.settings["sketch"] = "false"; },
+          "Store whole tensors, however large")
+      ->excludes(add_sketch_option(check, a, " (default: if a step would take over 1 GB)"));
   add_setting(check, a, "timeout", "TIME", "The limit for each job, as 90s or 10m (default: 1h)");
   add_setting(check, a, "total-timeout", "TIME", "The limit for all jobs together");
   add_setting(check, a, "max-jobs", "N", "Launch at most this many jobs");
@@ -98,6 +109,10 @@ CLI::App* add_record(CLI::App& app, Arguments& a) {
   add_setting(record, a, "steps", "A:B", "Steps A to B - 1 (default: 0:2)");
   add_setting(record, a, "timeout", "TIME", "The limit for each run of the job, as 90s or 10m");
   add_exact_option(record, a);
+  add_sketch_option(record, a, "");
+  add_value(record, "--whole", "MODULE", a.whole, "Do not sketch this module; may repeat");
+  record->add_flag("--keep-weights", a.keep_weights,
+                   "Do not sketch the starting weights, so that --weights-from can load them");
   auto* calibrate = record
                         ->add_flag("--calibrate", a.record.calibrate,
                                    "Run it four more times with jitter, to measure its round-off")

@@ -47,7 +47,8 @@ pid_t spawn(Job job, const sigset_t& mask) {
   // This is the supervisor's process, so the program's own environment does not change.
   unsetenv("TTRACE_PYTHON");
   unsetenv("TTRACE_DIR");
-  if (job.trace) setenv("TTRACE_DIR", std::filesystem::absolute(*job.trace).c_str(), 1);
+  // The closing "/." tells a rank that must find a run.json there, on whatever node it is.
+  if (job.trace) setenv("TTRACE_DIR", (std::filesystem::absolute(*job.trace) / ".").c_str(), 1);
   std::vector<char*> argv;
   for (std::string& argument : job.arguments) argv.push_back(argument.data());
   argv.push_back(nullptr);

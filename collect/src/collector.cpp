@@ -38,6 +38,8 @@ constexpr std::array<TypePair, 12> kTypes = {{
 constexpr double kMaxSparseBytes = 0x1p30;
 constexpr double kMaxExpandedBytes = 0x1p34;
 
+constexpr std::int64_t kSmallSnapshotBytes = 1 << 18;
+
 bool is_subclass(const at::Tensor& tensor) {
   return tensor.key_set().has(c10::DispatchKey::Python);
 }
@@ -85,28 +87,6 @@ void set_dtype_and_shape(Record& record, at::IntArrayRef sizes, at::ScalarType t
   if (record.flat) record.flat = Slice{2 * record.flat->begin, 2 * record.flat->end};
 }
 
-/// Adds the record with the values that `open(record)` gives, or with the reason why it has none.
-/// Nothing that goes wrong with one tensor may end the job's step.
-template <typename Open>
-void add_to(Sink& sink, Record record, const LocalTensor& local, Open open) {
-  record.layout.insert(record.layout.begin(), local.layout.begin(), local.layout.end());
-  try {
-    if (record.missing.empty()) record.missing = why_not_stored(local.tensor);
-    if (record.missing.empty()) {
-      const UnobservedGuard unobserved;
-      const ByteSource source = open(record);
-      if (record.missing.empty()) return sink.add(record, source);
-    }
-  } catch (const std::exception& failure) {
-    const std::string_view what = failure.what();
-    record.missing =
-        std::string("it could not be copied: ").append(what.substr(0, what.find('\n')));
-  }
-  record.shape.clear();
-  record.flat.reset();
-  sink.add(std::move(record), {});
-}
-
 double relative_error(const at::Tensor& from, const at::Tensor& to, DType dtype) {
   const auto values = [&](const at::Tensor& host) {
     return Values{static_cast<const std::byte*>(host.const_data_ptr()), dtype};
@@ -150,12 +130,50 @@ at::Tensor Collector::stored_values(Record& record, const at::Tensor& tensor) co
   return std::move(exact.values);
 }
 
-void Collector::add(Record record, const LocalTensor& local, const at::Tensor& substitute) {
+/// Nothing that goes wrong with one tensor may end the job's step.
+template <typename Store>
+void Collector::add_with(Record record, const LocalTensor& local, Store store) {
   const auto sink = open_sink();
   if (!sink) return;
-  at::Tensor values;
-  add_to(*sink, std::move(record), local, [&](Record& filled) {
-    values = stored_values(filled, local.tensor);
+  record.layout.insert(record.layout.begin(), local.layout.begin(), local.layout.end());
+  const UnobservedGuard unobserved;
+  try {
+    if (record.missing.empty()) record.missing = why_not_stored(local.tensor);
+    if (record.missing.empty()) store(sink, record);
+    if (record.missing.empty()) return;
+  } catch (const std::exception& failure) {
+    const std::string_view what = failure.what();
+    record.missing =
+        std::string("it could not be copied: ").append(what.substr(0, what.find('\n')));
+  }
+  record.shape.clear();
+  record.flat.reset();
+  record.sketch = {};
+  copies_.push({}, [sink, record](auto) { sink->add(record, {}); });
+}
+
+void Collector::store_whole(const std::shared_ptr<Sink>& sink, const Record& record,
+                            const at::Tensor& values) {
+  // A queued tensor needs a copy on its own device, so a large one is read where it lies.
+  if ((!values.is_cuda() && copies_.empty()) || record.bytes() > CopyQueue::kMaxBytes) {
+    copies_.flush();
+    return sink->add(record, bytes_of(values));
+  }
+  copies_.push({values.clone(at::MemoryFormat::Contiguous)},
+               [sink, record](auto on_host) { sink->add(record, bytes_of(on_host.front())); });
+}
+
+void Collector::store_sketch(const std::shared_ptr<Sink>& sink, const Record& record,
+                             std::vector<at::Tensor> sums) {
+  copies_.push(std::move(sums), [sink, record](auto on_host) {
+    sink->add(record, {finish_sketch(record, on_host).data()});
+  });
+}
+
+void Collector::add(Record record, const LocalTensor& local, const at::Tensor& substitute,
+                    Keep keep) {
+  add_with(std::move(record), local, [&](const auto& sink, Record& filled) {
+    at::Tensor values = stored_values(filled, local.tensor);
     if (local.scale.defined() && local.scale.numel() == 1) {
       filled.scale = local.scale.item<double>();
     } else if (local.scale.defined()) {
@@ -167,26 +185,37 @@ void Collector::add(Record record, const LocalTensor& local, const at::Tensor& s
       filled.replaced = relative_error(copy_to_host(substitute.to(values.scalar_type())),
                                        copy_to_host(values), filled.dtype);
     }
-    return bytes_of(values);
+    if (keep != Keep::whole && !values.is_complex()) filled.sketch = policy_.form_of(filled);
+    if (!filled.sketch) return store_whole(sink, filled, values);
+    store_sketch(sink, filled, sum_for_sketch(filled, values));
   });
 }
 
-Collector::Snapshot Collector::snapshot(const at::Tensor& tensor) {
+Collector::Snapshot Collector::snapshot(const at::Tensor& tensor, std::optional<Record> update) {
   if (!open_sink()) return {};
   try {
     if (!why_not_stored(tensor).empty()) return {};
     const UnobservedGuard unobserved;
-    Record unused{.id = {.role = Role::master}};
-    at::Tensor copy = copy_to_host(stored_values(unused, tensor));
+    Kept kept{update.value_or(Record{.id = {.role = Role::update}})};
+    const at::Tensor values = stored_values(kept.record, tensor);
+    set_dtype_and_shape(kept.record, values.sizes(), values.scalar_type());
+    if (update && !values.is_complex()) kept.record.sketch = policy_.form_of(kept.record);
+    if (kept.record.sketch) {
+      kept.parts = sum_for_sketch(kept.record, values);
+    } else {
+      // A small copy stays on the device, for which the step then need not wait.
+      const bool small = kept.record.bytes() <= kSmallSnapshotBytes;
+      kept.parts = {small ? values.clone(at::MemoryFormat::Contiguous) : copy_to_host(values)};
+    }
     const std::scoped_lock lock(mutex_);
-    snapshots_.push_back(std::move(copy));
+    snapshots_.push_back(std::move(kept));
     return {snapshots_.size() - 1};
   } catch (const std::exception&) {
     return {};  // `add_update` records that it is missing.
   }
 }
 
-at::Tensor Collector::copy_of(Snapshot snapshot, bool release) {
+Collector::Kept Collector::copy_of(Snapshot snapshot, bool release) {
   if (in_forked_child()) return {};
   const std::scoped_lock lock(mutex_);
   if (snapshot.row >= snapshots_.size()) return {};
@@ -194,31 +223,46 @@ at::Tensor Collector::copy_of(Snapshot snapshot, bool release) {
 }
 
 bool Collector::changed(Snapshot before, const at::Tensor& tensor) {
-  const at::Tensor old = copy_of(before, false);
-  const at::Tensor now = copy_of(snapshot(tensor), true);
-  if (!old.defined() || !now.defined() || old.nbytes() != now.nbytes()) return true;
-  return old.nbytes() > 0 &&
-         std::memcmp(old.const_data_ptr(), now.const_data_ptr(), old.nbytes()) != 0;
+  const Kept old = copy_of(before, false);
+  const Kept now =
+      copy_of(snapshot(tensor, old.record.sketch ? std::optional(old.record) : std::nullopt), true);
+  const UnobservedGuard unobserved;
+  const auto same_bits = [](const at::Tensor& a, const at::Tensor& b) {
+    return a.nbytes() == b.nbytes() &&
+           (a.nbytes() == 0 ||
+            std::memcmp(a.cpu().const_data_ptr(), b.cpu().const_data_ptr(), a.nbytes()) == 0);
+  };
+  return old.parts.empty() || !std::ranges::equal(old.parts, now.parts, same_bits);
 }
 
 void Collector::add_update(Record record, Snapshot before, const LocalTensor& after) {
-  const auto sink = open_sink();
-  if (!sink) return;
-  const at::Tensor old = copy_of(before, true);
-  add_to(*sink, std::move(record), after, [&](Record& filled) {
-    if (!old.defined() || old.sizes() != after.tensor.sizes()) {
-      filled.missing = old.defined() ? "its shape changed in the step"
-                                     : "its value before the step could not be copied";
-      return ByteSource{};
+  const Kept old = copy_of(before, true);
+  add_with(std::move(record), after, [&](const auto& sink, Record& filled) {
+    const at::Tensor values = stored_values(filled, after.tensor);
+    set_dtype_and_shape(filled, values.sizes(), values.scalar_type());
+    if (old.parts.empty() || old.record.shape != filled.shape || old.record.flat != filled.flat) {
+      filled.missing = old.parts.empty() ? "its value before the step could not be copied"
+                                         : "its shape changed in the step";
+      return;
     }
-    const auto wide = c10::promoteTypes(old.scalar_type(), at::kFloat);
-    set_dtype_and_shape(filled, old.sizes(), wide);
-    return bytes_of_update(old, stored_values(filled, after.tensor), wide);
+    filled.sketch = old.record.sketch;
+    const auto sums = filled.sketch ? sum_for_sketch(filled, values) : std::vector<at::Tensor>();
+    const auto wide = c10::promoteTypes(old.parts.front().scalar_type(), at::kFloat);
+    filled.dtype = dtype_of(c10::toRealValueType(wide)).value_or(DType::f32);
+    if (filled.sketch) return store_sketch(sink, filled, subtract_sums(sums, old.parts, wide));
+    if (old.record.bytes() <= kSmallSnapshotBytes)
+      return store_whole(sink, filled, values.to(wide).sub(old.parts.front()));
+    copies_.flush();
+    sink->add(filled, bytes_of_update(old.parts.front(), values, wide));
   });
 }
 
 std::optional<HeldStep> Collector::commit(Header header, std::vector<Call> calls) {
-  if (const auto sink = open_sink()) return sink->commit(std::move(header), std::move(calls));
+  if (const auto sink = open_sink()) {
+    const UnobservedGuard unobserved;
+    copies_.flush();
+    return sink->commit(std::move(header), std::move(calls));
+  }
   throw Error("step " + std::to_string(header.step) + " can no longer be stored",
               {in_forked_child() ? "this process was forked inside the block" : "it was abandoned"},
               "let the process that entered the block leave it");
@@ -230,8 +274,9 @@ void Collector::close() {
     if (sink_) std::ignore = new std::shared_ptr(std::move(sink_));
     return;
   }
+  copies_.clear();
   std::shared_ptr<Sink> sink;
-  std::vector<at::Tensor> snapshots;
+  std::vector<Kept> snapshots;
   const std::scoped_lock lock(mutex_);
   sink.swap(sink_);
   snapshots.swap(snapshots_);

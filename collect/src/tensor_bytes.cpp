@@ -8,17 +8,18 @@
 namespace ttrace {
 namespace {
 
-bool is_contiguous_on_host(const at::Tensor& tensor) {
-  return tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
-}
-
 at::Tensor as_tensor(std::span<std::byte> bytes, at::ScalarType type) {
   const auto count = static_cast<std::int64_t>(bytes.size() / c10::elementSize(type));
   return at::from_blob(bytes.data(), {count}, at::TensorOptions(type));
 }
 
-/// Fills the flat tensor `out` with the row-major elements of `tensor` from `first` on: the rest of
-/// a row, whole rows, and the start of another.
+}  // namespace
+
+bool is_contiguous_on_host(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+/// It takes the rest of a row, whole rows, and the start of another.
 void copy_range(const at::Tensor& tensor, std::int64_t first, const at::Tensor& out) {
   const std::int64_t count = out.numel();
   if (count == tensor.numel()) {
@@ -38,8 +39,6 @@ void copy_range(const at::Tensor& tensor, std::int64_t first, const at::Tensor& 
     done += size;
   }
 }
-
-}  // namespace
 
 ByteSource bytes_of(const at::Tensor& tensor) {
   if (is_contiguous_on_host(tensor))

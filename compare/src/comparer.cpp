@@ -42,6 +42,7 @@ Comparer::Comparer(const std::filesystem::path& reference, const CompareOptions&
 void Comparer::begin(const Trace* stored, Communicator& communicator) {
   const Run run = stored != nullptr ? stored->run().value_or(Run{}) : Run{};
   model_.is_isolated = report_.isolated = run.substitution == Substitution::activations;
+  model_.tight = report_.tight = options_.tight;
   agree(communicator, [&] {
     model_.plain = Calibration::load(reference_.folder());
     if (report_.isolated)
@@ -96,6 +97,7 @@ void Comparer::add(std::vector<TraceFile> candidate, Executor& executor) {
   if (!report_.problem && report_.findings.empty()) append(report_.notes, notes_on_coverage(in));
   append(report_.notes, notes_on_settings(in));
   if (results.tolerances.allowances.on_twins()) note_exactness(in);
+  report_.sketched |= in.reference.has_sketches() || in.candidate.has_sketches();
   if (model_.plain && results.tolerances.calibrated())
     report_.calibration_runs = model_.plain->runs();
   previous_.reset();  // Before the report grows.
@@ -131,6 +133,8 @@ void Comparer::set_margins(const RunGraph& reference) {
 
 void Comparer::apply_checks(const CheckInput& in, TensorResults& results) {
   const bool comparable = take_turns(in, results, Turn::same_data, Turn::finite_reference);
+  if (report_.remedy == Remedy::load_weights || report_.remedy == Remedy::turn_off_dropout)
+    report_.foreseen = run_checks(in, Turn::padding).findings;
   const auto ties = comparable ? explained_by_ties(results) : std::vector<Exemption>();
   results.exempt(ties);
   results.exempt(harmlessly_missing(in));

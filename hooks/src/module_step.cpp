@@ -16,12 +16,11 @@ ModuleStep::ModuleStep(const std::vector<detail::ModuleView>& modules, Tracer& t
         facts_["alias:" + join_name(module.name, key)] = join_name(first.module, first.path);
         continue;
       }
-      parameters_.push_back({.id = {.module = module.name, .path = key},
-                             .tensor = tensor,
-                             .start = tensor.requires_grad()
-                                          ? std::optional(tracer_.snapshot(tensor))
-                                          : std::nullopt});
-      tracer_.add(parameters_.back().record(Role::weight), tensor);
+      parameters_.push_back({.id = {.module = module.name, .path = key}, .tensor = tensor});
+      auto& parameter = parameters_.back();
+      if (tensor.requires_grad())
+        parameter.start = tracer_.snapshot(parameter.record(Role::update), tensor);
+      tracer_.add(parameter.record(Role::weight), tensor);
     }
     for (const auto& [key, tensor] : module.buffers) {
       if (first_name && tensor.defined())

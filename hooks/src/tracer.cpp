@@ -18,12 +18,14 @@ constexpr std::int64_t kMaxQueuedBytes = std::int64_t{256} << 20;
 
 std::unique_ptr<Collector> open_collector(const Tracer::Options& options, TwinTaps& twins) {
   if (!options.run.steps.contains(options.step)) return nullptr;
-  if (!options.folder)
-    return std::make_unique<Collector>(std::make_unique<MemorySink>(options.max_held_bytes));
+  if (!options.folder) {
+    return std::make_unique<Collector>(std::make_unique<MemorySink>(options.max_held_bytes),
+                                       TwinOf(), options.run);
+  }
   return std::make_unique<Collector>(
       std::make_unique<BackgroundWriter>(step_path(*options.folder, options.step, options.rank),
                                          kMaxQueuedBytes),
-      options.run.exact ? std::bind_front(&TwinTaps::values_of, &twins) : TwinOf());
+      options.run.exact ? std::bind_front(&TwinTaps::values_of, &twins) : TwinOf(), options.run);
 }
 
 }  // namespace
@@ -67,7 +69,10 @@ void Tracer::store_activation(const Call& call, Record record, const at::Tensor&
   casts_.note_recorded(local.tensor);
   in_flight_.when_ready(local.tensor, [this, call, record = std::move(record), local] {
     const at::Tensor substitute = alterations_.substitute(call, record.id, local.tensor);
-    collector_->add(record, local, substitute);
+    // The model's inputs tell its samples apart.
+    const bool given = call.parent < 0 && record.id.role == Role::input;
+    collector_->add(record, local, substitute,
+                    given ? Collector::Keep::whole : Collector::Keep::as_the_run_asks);
     if (substitute.defined()) overwrite(local.tensor, substitute);
   });
 }
@@ -192,9 +197,9 @@ void Tracer::substitute(Record record, const at::Tensor& tensor) {
     overwrite(local, values);
 }
 
-Collector::Snapshot Tracer::snapshot(const at::Tensor& tensor) {
+Collector::Snapshot Tracer::snapshot(Record update, const at::Tensor& tensor) {
   if (!collector_) return {};
-  return collector_->snapshot(to_local(tensor, options_.unwrap).tensor);
+  return collector_->snapshot(to_local(tensor, options_.unwrap).tensor, std::move(update));
 }
 
 void Tracer::forget(Collector::Snapshot snapshot) {

@@ -41,6 +41,12 @@ void bind_run(py::module_& m) {
   py::class_<Padding>(m, "Padding")
       .def_readonly("size", &Padding::size)
       .def_readonly("kept", &Padding::kept);
+  py::enum_<Sketching>(m, "Sketching")
+      .value("as_scripted", Sketching::as_scripted)
+      .value("never", Sketching::never)
+      .value("if_large", Sketching::if_large)
+      .value("always", Sketching::always);
+  m.attr("LARGE_STEP_BYTES") = kLargeStepBytes;
   py::class_<Run>(m, "Run")
       .def(py::init<>())
       .def_readwrite("id", &Run::id)
@@ -54,6 +60,9 @@ void bind_run(py::module_& m) {
       .def_readonly("without_dropout", &Run::without_dropout)
       .def_readonly("stops", &Run::stops)
       .def_readonly("exact", &Run::exact)
+      .def_readwrite("sketching", &Run::sketching)
+      .def_readonly("whole", &Run::whole)
+      .def_readonly("keeps_weights", &Run::keeps_weights)
       .def_readonly("masked_padding", &Run::masked_padding)
       .def_readonly("max_loss_scale", &Run::max_loss_scale)
       .def_readonly("learning_steps", &Run::learning_steps)

@@ -157,6 +157,7 @@ class Report:
     allowances: tuple[Allowance, ...] = dataclasses.field(repr=False)
     exact: bool
     leaks: tuple[Leak, ...]
+    sketched: bool
     _json: str = dataclasses.field(repr=False, compare=False)
     _text: str = dataclasses.field(repr=False, compare=False)
 

@@ -35,6 +35,7 @@ class Check:
         calibrate: bool = True,
         timeout: float = 600,
         exact: bool = False,
+        sketch: bool | None = None,
     ) -> Report:
         """Does what `ttrace check` does, with `function` on 1 rank as the reference and on `ranks`
         as the candidate. Each run has new processes, whose default process group is ready.
@@ -48,9 +49,10 @@ class Check:
                 processes end after them, so the rest of it never runs.
             rules: As for `compare`.
             false_alarm_rate: As for `compare`.
-            calibrate: Whether to calibrate the reference, which takes four more runs of it.
+            calibrate: Whether to calibrate the reference, in four more runs, if that can matter.
             timeout: How many seconds one run may take.
             exact: Whether both runs compute on float64 twins, as with `--exact`.
+            sketch: Whether both runs store sketches. By default they do if a step is large.
 
         Raises:
             MatchError: The two diverged, or could not be compared.
@@ -78,6 +80,7 @@ class Check:
             "false-alarm-rate": false_alarm_rate,
             "calibrate": bool(calibrate),
             "exact": bool(exact),
+            "sketch": None if sketch is None else bool(sketch),
         }
         settings = {key: os.fsencode(str(v)) for key, v in options.items() if v is not None}
         _build.library()  # Builds the capture code if need be, so that no rank has to.

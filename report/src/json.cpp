@@ -119,6 +119,7 @@ Json describe(const Report& report) {
           {"calibration_runs", report.calibration_runs},
           {"isolated", report.isolated},
           {"exact", report.exact},
+          {"sketched", report.sketched},
           {"leaks", leaks_of(report)},
           {"strength",
            {{"error", number(report.sensitivity.error)},

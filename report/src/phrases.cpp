@@ -42,6 +42,8 @@ std::string source_of_thresholds(const Report& report) {
     return fmt::format(
         "On float64 twins, the largest error of an activation or gradient is {:.2g}.", largest);
   }
+  if (report.calibration_runs == 0 && report.tight)
+    return "Every tensor is so far within round-off that no calibration was needed.";
   if (report.calibration_runs == 0)
     return "Thresholds are a priori; `ttrace record --calibrate` on the reference tightens them.";
   return fmt::format("Thresholds are calibrated on {}.",
@@ -70,7 +72,7 @@ std::string brief_match(const Report& report) {
     text += fmt::format("; a scale error of {} would typically show",
                         percent(report.sensitivity.typical_scale));
   if (report.exact) return text + (report.dtype == DType::f64 ? " (exact)" : " (exact in part)");
-  return report.calibration_runs > 0 ? text : text + " (not calibrated)";
+  return report.calibration_runs > 0 || report.tight ? text : text + " (not calibrated)";
 }
 
 }  // namespace
@@ -141,6 +143,9 @@ std::vector<std::string> coverage_lines(const Report& report) {
     lines.emplace_back("Every activation and gradient is too noisy to judge.");
   }
   lines.push_back(source_of_thresholds(report));
+  if (report.sketched)
+    lines.emplace_back(
+        "Large tensors were compared as sketches; the figures above allow for that.");
   if (!report.allowances.empty()) lines.push_back(allowance_line(report.allowances));
   if (report.audited_masks > 0) {
     lines.push_back(fmt::format("With dropout on, {} consistent across ranks.",

@@ -27,8 +27,6 @@ namespace ttrace {
 /// What was and was not checked, and how strictly.
 [[nodiscard]] std::vector<std::string> coverage_lines(const Report& report);
 
-/// The whole report in one line, for a table.
-[[nodiscard]] std::string brief(const Report& report);
 /// "2 of 3 candidates match, 1 diverged".
 [[nodiscard]] std::string brief(const GateReport& gate);
 

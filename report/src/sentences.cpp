@@ -150,6 +150,7 @@ constexpr Sentence kSentences[] = {
     {"other-samples", "the two runs' samples differ"},
     {"no-layout", "no layout makes the candidate's shards of {candidate} into the reference's {reference}"},
     {"no-overlap", "none of its elements lines up"},
+    {"misaligned-sketches", "the two runs' sketches of it cover other columns; record its module with --whole"},
     {"cut-short", "the candidate lacks a part of it, which no gradient shows to be padding"},
     {"input-not-aligned", "its input could not be lined up"},
     {"other-mask", "the two runs drew different masks"},
@@ -223,6 +224,11 @@ constexpr Sentence kSentences[] = {
     {"padding-masked", "all else was checked with the logits from {kept} on masked"},
     {"no-room-to-mask", "max-jobs left no room to mask the padding, so nothing after it was checked"},
     {"rest-not-compared", "with the padding masked, the runs could not be compared: {why}"},
+    {"sketched-by-size", "a step would take {gigabytes:.1f} GB whole, so sketches were recorded; --no-sketch turns that off"},
+    {"recorded-whole", "[{first}|the model][ and {more} more modules] were recorded again whole, to look closer than a sketch can"},
+    {"all-recorded-whole", "sketches could not settle it, so both runs were recorded again whole"},
+    {"no-room-for-whole", "max-jobs left no room to record whole what the sketches could not settle"},
+    {"wide-sketches", "the bounds are wide, and isolation cannot tighten them on sketches; --exact can"},
     {"fewer-steps", "steps {begin}:{end} were asked for, and it ends after step {last}"},
 };
 // clang-format on

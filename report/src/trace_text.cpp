@@ -19,9 +19,14 @@ TextRow summary_row(TextRow row, const Summary& summary) {
   return row;
 }
 
+std::string dtype_text(const Inventory::Item& item) {
+  return fmt::format("{}{}", to_string(item.dtype), item.sketched ? " (sketch)" : "");
+}
+
 std::string statistics_text(const Inventory::Item& item) {
   const std::string title = printable(fmt::format(
-      "step {}, {}: {}, {}", item.id.step, to_string(item.id), to_string(item.dtype), item.layout));
+      "step {}, {}: {}, {}", item.id.step, to_string(item.id), dtype_text(item), item.layout));
+  if (item.sketched) return title + "\na sketch has no statistics; record it with --whole MODULE\n";
   if (item.parts.empty()) return title + "\n";
   std::vector<TextRow> rows = {{"rank", "microbatch", "shape", "elements", "min", "max", "mean",
                                 "std", "norm", "zeros", "non-finite"}};
@@ -48,15 +53,15 @@ std::string to_text(const Inventory& inventory, bool with_items) {
   for (const auto& [name, version] : inventory.versions)
     text += printable(name + " " + version) + "\n";
   if (!with_items) return text;
-  if (std::ranges::any_of(inventory.items, [](const auto& item) { return !item.parts.empty(); })) {
+  if (std::ranges::any_of(inventory.items, [](const auto& item) { return !item.parts.empty(); }) ||
+      inventory.items.size() == 1) {
     for (const auto& item : inventory.items) text += "\n" + statistics_text(item);
     return text;
   }
   std::vector<TextRow> rows = {{"step", "tensor", "dtype", "shard shape", "shards", "layout"}};
   for (const auto& item : inventory.items) {
-    rows.push_back({std::to_string(item.id.step), to_string(item.id),
-                    std::string(to_string(item.dtype)), to_string(item.shape),
-                    std::to_string(item.shards), item.layout});
+    rows.push_back({std::to_string(item.id.step), to_string(item.id), dtype_text(item),
+                    to_string(item.shape), std::to_string(item.shards), item.layout});
   }
   return text + "\n" + as_columns(std::move(rows), "><<<><");
 }

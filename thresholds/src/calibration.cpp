@@ -31,6 +31,18 @@ double square_in(const json& number) {
   return number;
 }
 
+/// Parsing takes seconds for each 100 MB, so a longer text must first pass `is_as_saved`.
+constexpr std::size_t kParsedUnchecked = std::size_t{16} << 20;
+
+/// Whether the bytes are laid out as `save` writes them, and have their checksum.
+bool is_as_saved(const std::string& text) {
+  constexpr std::string_view kStart = R"({"calibration":)";
+  const auto end = text.rfind(R"(,"format":)");
+  return text.starts_with(kStart) && end != std::string::npos &&
+         text.find(json_checksum(text.substr(kStart.size(), end - kStart.size())), end) !=
+             std::string::npos;
+}
+
 std::string_view file_of(Calibration::Mode mode) {
   return mode == Calibration::Mode::plain ? kCalibrationFile : kIsolatedCalibrationFile;
 }
@@ -166,6 +178,8 @@ std::optional<Calibration> Calibration::load(const std::filesystem::path& folder
   const auto text = read_trace_json(path, kMaxCalibrationBytes);
   if (!text) return std::nullopt;
   try {
+    if (text->size() > kParsedUnchecked && !is_as_saved(*text))
+      throw std::runtime_error("it fails its checksum");
     const json file = json::parse(*text);
     if (file.at("format") != kJsonFormat)
       throw newer_file(path, count_in(file["format"], 0), kJsonFormat);

@@ -91,6 +91,22 @@ Noise calibrated_noise(const Noise& measured, const NoiseParameters& parameters,
                 parameters.jumps);
 }
 
+Noise tight_noise(const NoiseParameters& parameters, std::int64_t count) {
+  const double seen = parameters.inherited;
+  const Noise least =
+      larger(calibrated_noise({}, parameters, count), {seen, 0, kJitteredRow * kWorstRow * seen});
+  const Noise modelled = a_priori_noise(parameters);
+  return {std::min(least.error, modelled.error), std::min(least.gain, modelled.gain),
+          std::min(least.row, modelled.row)};
+}
+
+Noise flip_noise(double gradient_error, std::int64_t count) {
+  // The share of signs that flip, and a part of one flip, so that the margin admits a few.
+  const double share = (gradient_error / std::numbers::pi) +
+                       (0.25 / static_cast<double>(std::max<std::int64_t>(count, 1)));
+  return {2 * std::sqrt(share), 2 * share, 0};
+}
+
 double Tolerance::excess(const Statistics& statistics) const {
   if (statistics.non_finite > 0) return std::numeric_limits<double>::infinity();
   const auto over = [](double value, double limit) {
@@ -116,16 +132,20 @@ Tolerance Margins::tolerance(const Noise& noise, const Statistics& statistics) c
   // Where a few rows carry most of the tensor, only their elements' errors average out.
   const double share =
       statistics.rows > 0 ? statistics.effective_rows / static_cast<double>(statistics.rows) : 1;
-  const double independent = std::max(share * static_cast<double>(statistics.count), 1.0);
+  const double independent = std::max(share * statistics.numbers(), 1.0);
   // The norm of n errors scatters by 1 / sqrt(2n) on top of what the model leaves open.
   const double scatter = 1 + (deviations_ / std::sqrt(2 * independent));
-  const double error = noise.error * std::exp(kErrorSpread * deviations_) * scatter;
+  // Noise that all rows share is seen through a sketch's few numbers alone, as is each row's own.
+  const double sketched = statistics.sketch_width > 0 ? 1.0 / statistics.sketch_width : 0;
+  const double error =
+      noise.error * std::exp(kErrorSpread * deviations_) * scatter * (1 + (sketched / 2));
   // Noise that turns a tensor also shortens its projection, by about the square of the angle.
   const double residual = std::min(statistics.residual, error);
   const double unseen = noise.error / std::sqrt(independent);
   const double gain =
       std::max({noise.gain, std::min(statistics.gain_spread, error), residual * residual, unseen});
-  return {error, deviations_ * gain, noise.row * std::exp(kRowSpread * deviations_) * scatter};
+  return {error, deviations_ * gain * statistics.sketch_loss,
+          noise.row * std::exp(kRowSpread * deviations_) * scatter * (1 + sketched)};
 }
 
 }  // namespace ttrace

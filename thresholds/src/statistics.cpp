@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <vector>
 
 namespace ttrace {
 namespace {
@@ -57,6 +59,31 @@ Statistics summarize(std::span<const Sums> rows, std::int64_t count, double floo
     elsewhere += bad ? 0 : row.dd;
   }
   s.other_rows_error = std::sqrt(ratio(elsewhere, rr));
+  return s;
+}
+
+Statistics summarize_sketches(std::span<const Sums> rows, std::span<const double> squares,
+                              int width, std::int64_t count, double floor) {
+  const Statistics own = summarize(rows, count, 0);
+  const double total = std::reduce(squares.begin(), squares.end());
+  // A sketch that comes out longer than its tensor carries errors that are longer by as much.
+  const double longer = std::max(ratio(own.reference_norm * own.reference_norm, total), 1.0);
+  std::vector<Sums> true_rows(rows.begin(), rows.end());
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    true_rows[i].dr = 0;
+    if (total > 0) true_rows[i].rr = longer * squares[i];
+  }
+  Statistics s = summarize(true_rows, count, floor);
+  s.sketch_width = width;
+  s.angle = own.angle;
+  s.candidate_norm = own.candidate_norm;
+  if (own.reference_norm == 0) return s;
+  const double above_floor = s.reference_norm / std::max(s.reference_norm, floor);
+  s.sketch_loss = s.reference_norm / own.reference_norm;
+  s.gain = own.gain * above_floor * above_floor;
+  s.gain_spread = own.gain_spread * above_floor * above_floor;
+  s.residual = own.residual * above_floor / s.sketch_loss;
+  s.candidate_norm *= s.sketch_loss;
   return s;
 }
 

@@ -58,9 +58,10 @@ class GateReader {
       : file_(text, source), load_(load) {}
 
   Gate read() {
-    const auto fields = file_.fields(
-        file_.root(), {"reference", "candidates", "steps", "timeout", "total-timeout", "max-jobs",
-                       "calibrate", "narrow", "false-alarm-rate", "rules", "dir", "exact"});
+    const auto fields =
+        file_.fields(file_.root(), {"reference", "candidates", "steps", "timeout", "total-timeout",
+                                    "max-jobs", "calibrate", "narrow", "false-alarm-rate", "rules",
+                                    "dir", "exact", "sketch"});
     // The top-level settings go into a placeholder, which gives every candidate its defaults.
     gate_.candidates.resize(1);
     for (const YamlValue& field : fields) {
@@ -246,6 +247,7 @@ void apply_setting(Gate& gate, const std::string& key, const std::string& text,
   if (key == "dir") gate.folder = expand_path(text);
   if (key == "steps") gate.steps = parse_step_range(text);
   if (key == "exact") gate.exact = parse_bool(text);
+  if (key == "sketch") gate.sketching = parse_bool(text) ? Sketching::always : Sketching::never;
   if (key == "max-jobs") gate.max_jobs = parse_job_count(text);
   if (key == "total-timeout") gate.total_timeout = parse_duration(text);
   if (key == "timeout") gate.reference.timeout = parse_duration(text);

@@ -56,6 +56,7 @@ void Recorder::calibrate(const Recording& recording, std::optional<DType> candid
       recording.log.value_or(recording.folder / "calibration").replace_extension(".jittered.log");
   jittered.run.steps.end = last_step(recording.folder) + 1;
   jittered.run.ops.clear();
+  jittered.run.keeps_weights = false;
   jittered.overwrite = true;
   jittered.rules = {};
   // Top-k choices are replayed, since a tie that jitter breaks the other way would pass for noise.
@@ -68,8 +69,9 @@ void Recorder::calibrate(const Recording& recording, std::optional<DType> candid
   with_substitutes(jittered, recording.folder, recording.folder, [&] {
     const int runs = Calibration::runs_for(mode);
     for (int run = 1; run <= runs; ++run) {
-      set_status(
-          fmt::format("calibrating{}, run {} of {}", isolated ? " for isolation" : "", run, runs));
+      announce_job(
+          fmt::format("calibrating{}, run {} of {}", isolated ? " for isolation" : "", run, runs),
+          runs - run);
       jittered.run.jitter = {static_cast<std::uint64_t>(run), calibration.dtype()};
       record(jittered);
       ttrace::calibrate(calibration, recording.folder, jittered.folder);

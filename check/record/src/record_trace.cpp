@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "trace_folder.h"
 #include "ttrace/render.h"
 #include "ttrace/suggest.h"
@@ -20,6 +22,23 @@ void expect_ops_modules(const Recording& recording) {
     throw Error(
         fmt::format("--ops names '{}', but no such module ran", module),
         {fmt::format("{} holds the trace without its ops", recording.folder.string())},
+        close ? fmt::format("did you mean '{}'?", *close) : "`ttrace show` lists the modules");
+  }
+}
+
+void expect_whole_modules(const Recording& recording) {
+  if (recording.run.whole.empty()) return;
+  Traits traits = traits_of(recording.folder);
+  traits.modules.merge(traits.owners);
+  for (const std::string& pattern : recording.run.whole) {
+    const auto is_named = [&](const std::string& module) {
+      return module == pattern || matches(pattern, module);
+    };
+    if (pattern.ends_with(".*") || std::ranges::any_of(traits.modules, is_named)) continue;
+    const auto close = closest_name(pattern, {traits.modules.begin(), traits.modules.end()});
+    throw Error(
+        fmt::format("--whole names '{}', but the model has no such module", pattern),
+        {fmt::format("{} holds the trace all the same", recording.folder.string())},
         close ? fmt::format("did you mean '{}'?", *close) : "`ttrace show` lists the modules");
   }
 }
@@ -62,8 +81,14 @@ void record_trace(Recording recording, const RecordOptions& options, Launcher& l
       recording.run.exact |= run->exact;
     }
   }
+  if (recording.run.sketching == Sketching::always &&
+      (options.calibrate_isolation || options.substitution == Substitution::activations)) {
+    throw Error("a run in isolation needs whole tensors, and not sketches", {},
+                "record both runs without --sketch");
+  }
   Recorder recorder(launcher);
   recorder.record(recording);
+  expect_whole_modules(recording);
   expect_ops_modules(recording);
   if (substitutes) {
     recording.overwrite = true;

@@ -81,6 +81,11 @@ Duration Recorder::admit_job() {
   return left;
 }
 
+void Recorder::announce_job(const std::string& text, int jobs_after) {
+  set_status(fmt::format("{} (job {} of at least {})", text, launched_ + 1,
+                         launched_ + 1 + jobs_after + reserved_));
+}
+
 void Recorder::record(const Recording& recording) {
   Run run = recording.run;
   run.id = new_run_id();
@@ -128,8 +133,8 @@ void Recorder::record_finite_steps(Recording& recording) {
   while (overflows(recording.folder) && can_launch(1)) {
     const double scale = traits_of(recording.folder).loss_scale.value_or(1) / kScaleStep;
     if (scale < 1 || scale >= recording.run.max_loss_scale.value_or(INFINITY)) break;
-    set_status(fmt::format("FP16 overflows; recording {} with a loss scale of {:g}",
-                           recording.folder.string(), scale));
+    announce_job(fmt::format("FP16 overflows; recording {} with a loss scale of {:g}",
+                             recording.folder.string(), scale));
     recording.run.max_loss_scale = scale;
     Recording again = recording;
     again.overwrite = true;

@@ -7,7 +7,9 @@
 
 #include <functional>
 
+#include "ttrace/copy_queue.h"
 #include "ttrace/sink.h"
+#include "ttrace/sketcher.h"
 
 namespace ttrace {
 
@@ -52,13 +54,15 @@ class UnobservedGuard {
 /// in a forked child, it takes nothing.
 class Collector {
  public:
-  /// A handle to a host copy that the collector keeps.
+  /// A handle to what the collector keeps of a tensor: a host copy, or the sums for its sketch.
   struct Snapshot {
     std::size_t row = SIZE_MAX;
   };
 
-  explicit Collector(std::unique_ptr<Sink> sink, TwinOf twin_of = {})
-      : twin_of_(std::move(twin_of)), sink_(std::move(sink)) {}
+  enum class Keep : std::uint8_t { as_the_run_asks, whole };
+
+  explicit Collector(std::unique_ptr<Sink> sink, TwinOf twin_of = {}, const Run& run = {})
+      : twin_of_(std::move(twin_of)), policy_(run), sink_(std::move(sink)) {}
   Collector(const Collector&) = delete;
   Collector& operator=(const Collector&) = delete;
   ~Collector() { close(); }
@@ -67,11 +71,13 @@ class Collector {
   /// layout, which goes before any that the record has. A tensor that cannot be stored leaves a
   /// record that says why. `substitute` is the tensor that replaces it in the run, if any.
   /// The caller may overwrite the tensor as soon as this returns.
-  void add(Record record, const LocalTensor& local, const at::Tensor& substitute = {});
+  void add(Record record, const LocalTensor& local, const at::Tensor& substitute = {},
+           Keep keep = Keep::as_the_run_asks);
 
-  [[nodiscard]] Snapshot snapshot(const at::Tensor& tensor);
+  /// `update` is the record that `add_update` will get. Without it, the copy is whole.
+  [[nodiscard]] Snapshot snapshot(const at::Tensor& tensor, std::optional<Record> update = {});
   void forget(Snapshot snapshot) { std::ignore = copy_of(snapshot, true); }
-  /// Whether any bit of the tensor differs from the snapshot's.
+  /// Whether any bit of the tensor, or of its sketch, differs from the snapshot's.
   [[nodiscard]] bool changed(Snapshot before, const at::Tensor& tensor);
   /// Adds `after - before`, in at least FP32, and frees the snapshot.
   void add_update(Record record, Snapshot before, const LocalTensor& after);
@@ -84,18 +90,32 @@ class Collector {
   [[nodiscard]] bool in_forked_child() const { return ::getpid() != owner_; }
 
  private:
+  struct Kept {
+    Record record;  ///< With the tensor's dtype and shape, and the form of its sketch.
+    std::vector<at::Tensor> parts;  ///< Empty if no copy could be made.
+  };
+
   [[nodiscard]] std::shared_ptr<Sink> open_sink();
-  /// Undefined if no copy could be made.
-  [[nodiscard]] at::Tensor copy_of(Snapshot snapshot, bool release);
+  [[nodiscard]] Kept copy_of(Snapshot snapshot, bool release);
+
+  /// Calls `store(sink, record)`, or adds the record with the reason why it has no values.
+  template <typename Store>
+  void add_with(Record record, const LocalTensor& local, Store store);
+  void store_whole(const std::shared_ptr<Sink>& sink, const Record& record,
+                   const at::Tensor& values);
+  void store_sketch(const std::shared_ptr<Sink>& sink, const Record& record,
+                    std::vector<at::Tensor> sums);
 
   /// The tensor itself, or in exact mode its twin, whose dtypes then go into the record.
   [[nodiscard]] at::Tensor stored_values(Record& record, const at::Tensor& tensor) const;
 
   TwinOf twin_of_;
+  SketchPolicy policy_;
+  CopyQueue copies_;
   pid_t owner_ = ::getpid();
   std::mutex mutex_;
   std::shared_ptr<Sink> sink_;
-  std::vector<at::Tensor> snapshots_;
+  std::vector<Kept> snapshots_;
 };
 
 }  // namespace ttrace

@@ -63,11 +63,16 @@ std::optional<Comparison> compare_exactly(Executor& executor, const Tensor* earl
   // After a leak, one twin may be the other rounded, or keep its values if rounding hides a change.
   const DType leaked = coarser(earlier->rounded_to(), later->rounded_to());
   const bool are_twins = earlier->dtype() == DType::f64 && later->dtype() == DType::f64;
-  const TensorPair pair{
-      earlier,
-      later,
-      {.rows_are_dim0 = true, .round_reference = earlier->dtype() != later->dtype()},
-      fixed_tolerance(are_twins && leaked != DType::f64 ? epsilon(leaked) / 2 : 0)};
+  TensorPair pair{earlier,
+                  later,
+                  {.rows_are_dim0 = true, .round_reference = earlier->dtype() != later->dtype()},
+                  fixed_tolerance(are_twins && leaked != DType::f64 ? epsilon(leaked) / 2 : 0)};
+  // A sketch cannot be rounded afterwards.
+  if ((earlier->is_sketched() || later->is_sketched()) &&
+      (are_twins ? leaked != DType::f64 : earlier->compared_in() != later->compared_in())) {
+    pair.tolerance = [step = epsilon(coarser(earlier->compared_in(), later->compared_in()))](
+                         const Statistics&) { return Tolerance{step, INFINITY, INFINITY}; };
+  }
   return compare_aligned(executor, pair, Alignment::of(std::move(*from), std::move(*to)));
 }
 

@@ -40,7 +40,7 @@ bool are_equal_regions(Executor& executor, const Assembly& whole, const Region& 
       measure(executor, {{whole}, {whole}, {{0, 0, {box}}}}, {.rows_are_dim0 = true})
           .front()
           .statistics;
-  return s.count >= kMinDraws && s.reference_norm > 0 && s.error == 0;
+  return s.count >= kMinDraws && s.reference_norm > 0 && s.error == 0 && !s.misaligned;
 }
 
 /// FSDP gathers a weight for the forward pass. Its final value shows how it is sharded at rest.

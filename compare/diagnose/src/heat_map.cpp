@@ -218,7 +218,8 @@ std::vector<Finding> with_heat_maps(const CheckInput& in, std::vector<Finding> f
   int drawn = 0;
   for (Finding& finding : findings) {
     const TensorResult* result = finding.tensor ? in.results.find(*finding.tensor) : nullptr;
-    if (result == nullptr || result->status != Status::failed || result->id().step != finding.step)
+    if (result == nullptr || result->status != Status::failed ||
+        result->id().step != finding.step || result->pair.is_sketched())
       continue;
     finding.heat_map = HeatMapper(in.alignment(*result), result->pair.options).draw();
     if (++drawn == kMaxHeatMaps) break;

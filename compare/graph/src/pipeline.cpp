@@ -51,6 +51,11 @@ std::map<int, ChunkUse> uses_of(const TraceFile& file) {
         call.parent < 0) {
       ChunkUse& use = uses[call.chunk];
       (role == Role::input ? use.inputs : use.outputs).insert(record.checksum);
+      // An input is whole, so all that it shares with a sketched output is its shape.
+      if (role == Role::input || record.sketch) {
+        (role == Role::input ? use.inputs : use.outputs)
+            .insert(checksum(std::as_bytes(std::span(record.shape))));
+      }
     }
   }
   return uses;

@@ -12,6 +12,10 @@ std::string Tensor::missing() const {
   return {};
 }
 
+bool Tensor::is_sketched() const {
+  return std::ranges::any_of(shards, [](const Shard& shard) { return bool{shard.record->sketch}; });
+}
+
 DType Tensor::rounded_to() const {
   return dtype() == DType::f64 ? finer(real_dtype(), coarsest(&TwinDTypes::precision)) : dtype();
 }
@@ -44,6 +48,8 @@ std::uint64_t RunGraph::digest() const {
   for (const TraceFile& file : files_) digests.push_back(file.digest());
   return checksum(std::as_bytes(std::span(digests)));
 }
+
+bool RunGraph::has_sketches() const { return std::ranges::any_of(order_, &Tensor::is_sketched); }
 
 std::vector<int> RunGraph::ranks() const {
   std::vector<int> all(files_.size());

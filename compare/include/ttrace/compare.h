@@ -19,6 +19,9 @@ struct CompareOptions {
   int threads = 0;  ///< 0 for as many as there are cores, up to 16.
   /// The processes that share the work. All get the report, but only the first its heat maps.
   Communicator* communicator = nullptr;
+  /// Without a calibration, uses the tightest thresholds that one might give. A correct run may
+  /// fail these, but one that passes them needs no calibration.
+  bool tight = false;
 };
 
 /// Checks a candidate's trace against a reference's. Bad input gives the verdict `incomparable`.
@@ -35,6 +38,10 @@ struct Traits {
   bool may_hide_dropout = false;  ///< In a kernel that shows no mask.
   std::set<std::string> modules;
   std::optional<double> loss_scale;
+  bool has_sketches = false;
+  bool has_whole_weights = true;
+  std::set<std::string> owners;  ///< The modules that have weights, called or not.
+  std::int64_t whole_bytes = 0;  ///< Of a step without sketches, with equal tensors counted apart.
 };
 
 /// Throws `Error`.

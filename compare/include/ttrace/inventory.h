@@ -36,8 +36,9 @@ struct Inventory {
     DType dtype = DType::f32;
     Shape shape;  ///< Of its first shard.
     int shards = 0;
-    std::string layout;       ///< With its source.
-    std::vector<Part> parts;  ///< Only with statistics.
+    std::string layout;  ///< With its source.
+    bool sketched = false;
+    std::vector<Part> parts;  ///< Only with statistics, which a sketch does not have.
     /// Over all microbatches, with each replica counted once. Only if the layout is declared.
     std::optional<Summary> whole;
   };

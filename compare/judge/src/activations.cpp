@@ -50,7 +50,7 @@ void ActivationJudge::judge_first_input(TensorResult& result, Search mode) {
   if (result.pair.rows == nullptr && result.comparison && !result.of_expert) return;
   auto rows = ExpertRows::match(reference_.call(call),
                                 state_.runs.candidate.call(result.pair.candidate->call));
-  if (!rows || rows->unpaired() > 0) return;
+  if (!rows) return;
   auto owned = std::make_unique<const ExpertRows>(std::move(*rows));
   TensorPair routed = result.pair;
   routed.rows = state_.results.expert_rows.emplace_back(std::move(owned)).get();
@@ -149,8 +149,8 @@ void ActivationJudge::allow_for_kinks(TensorResult& result, Search mode) {
 /// A mask such as -1e9 is nearly all of its tensor's norm, so the rest must also match on its own.
 void ActivationJudge::look_past_fills(TensorResult& result, Search mode) {
   const Statistics all = result.statistics();
-  if (!is_floating(result.tensor().dtype()) || all.reference_norm < kFillLimits.front() ||
-      all.reference_rms() < kMinFilledRms) {
+  if (!is_floating(result.tensor().dtype()) || all.sketch_width > 0 ||
+      all.reference_norm < kFillLimits.front() || all.reference_rms() < kMinFilledRms) {
     return;
   }
   TensorPair pair = result.pair;

@@ -57,6 +57,8 @@ void conclude(JudgeState& state, TensorResult& result, std::optional<NotJudged> 
   } else if (!why && result.statistics().count == 0 &&
              std::ranges::any_of(result.tensor().shards, has_values)) {
     why = {Status::missing, Evidence{"no-overlap"}};
+  } else if (!why && result.statistics().misaligned && !comparison->passes()) {
+    why = {Status::missing, Evidence{"misaligned-sketches"}};
   }
   if (why) {
     result.status = why->status;

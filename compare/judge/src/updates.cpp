@@ -5,6 +5,9 @@
 namespace ttrace {
 namespace {
 
+/// With this error in its gradient, a good part of an update's signs are arbitrary.
+constexpr double kAllNoise = 0.5;
+
 /// The id of one of the optimizer's moments for the parameter of an update, if the run has it.
 std::optional<TensorId> moment_of(const RunGraph& run, const TensorId& id, NameRole moment) {
   const Tensor* state = run.find_state(id, moment);
@@ -65,6 +68,10 @@ std::optional<NotJudged> ParameterJudge::judge_update(TensorResult& result) {
     result.pair = where_moments_agree(all_elements, source, whole);
     result.comparison = state_.aligner.compare(result.pair, layout);
     if (!result.comparison) return std::nullopt;
+    if (const Statistics* followed = state_.results.statistics(source);
+        whole.sketch_width > 0 && Allowances::update_error(followed, 0) > kAllNoise &&
+        state_.results.find(source)->status == Status::matched)
+      return NotJudged{Status::excused, Evidence{"update-of-noise"}};
     // A moment that was left out of the comparison may be wrong, and hide the update with it.
     const auto count = result.statistics().count;
     if (state_.results.statistics(source) == nullptr && 2 * count < whole.count) continue;
@@ -108,9 +115,12 @@ TensorPair ParameterJudge::where_moments_agree(TensorPair pair, const TensorId& 
     return master != nullptr && master->dtype() == stored && run.info().has_settings &&
            !run.info().draws_outside_model;
   };
-  pair.tolerance = state_.tolerances.update(
-      *pair.reference, inherited, rounding,
-      rounds_to_nearest(reference_) && rounds_to_nearest(state_.runs.candidate));
+  const bool rounds_alike =
+      rounds_to_nearest(reference_) && rounds_to_nearest(state_.runs.candidate);
+  pair.tolerance =
+      whole.sketch_width > 0
+          ? state_.tolerances.sketched_update(*pair.reference, inherited, rounding)
+          : state_.tolerances.update(*pair.reference, inherited, rounding, rounds_alike);
   return pair;
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "pass.h"
+#include "sketch_pass.h"
 
 namespace ttrace {
 namespace {
@@ -20,11 +21,12 @@ std::int64_t row_length(const Shape& shape, bool rows_are_dim0) {
   return rows_are_dim0 ? count / shape.front() : shape.back();
 }
 
-RowGrid row_grid(const std::vector<Assembly>& reference, bool rows_are_dim0) {
+RowGrid row_grid(const std::vector<Assembly>& reference, bool rows_are_dim0, CommonSketch sketch) {
   const auto joining = [&](std::int64_t joined) {
     RowGrid grid;
     for (const Assembly& assembly : reference) {
-      const auto length = joined * row_length(assembly.shape, rows_are_dim0);
+      const auto length = sketch ? sketch.row_length(assembly.shape)
+                                 : joined * row_length(assembly.shape, rows_are_dim0);
       const auto rows = (element_count(assembly.shape) + length - 1) / length;
       grid.lengths.push_back(length);
       grid.first.push_back(grid.first.back() + static_cast<std::size_t>(rows));
@@ -49,6 +51,15 @@ void locate_worst_row(ReplicaDifference& replica, const Alignment& alignment, co
   for (std::size_t dim = shape.size(); dim-- > 0; element /= shape[dim])
     replica.worst_index[dim] = element % shape[dim];
   if (shape.size() > 1) replica.worst_index.resize(rows_are_dim0 ? 1 : shape.size() - 1);
+}
+
+ReplicaDifference compare_elements(Executor& executor, std::vector<ShardOverlap> overlaps,
+                                   const MeasureOptions& options, const RowGrid& grid) {
+  const PassResult sums = run_pass(executor, std::move(overlaps), options, grid);
+  const double floor =
+      std::max(options.floor, options.element_floor * std::sqrt(static_cast<double>(sums.count)));
+  return {summarize(sums.rows, sums.count, options.probe ? 0 : floor),
+          {sums.by_rank.begin(), sums.by_rank.end()}};
 }
 
 /// Hashes all that a measurement depends on. Values go by their checksums.
@@ -96,15 +107,16 @@ std::vector<ReplicaDifference> measure(Executor& executor, const Alignment& alig
   const auto key = options.probe ? 0 : MeasureKey(alignment, options).value();
   if (const std::any* known = options.probe ? nullptr : executor.recall(key))
     return std::any_cast<std::vector<ReplicaDifference>>(*known);
-  const RowGrid grid = row_grid(alignment.reference, options.rows_are_dim0);
+  CommonSketch sketch;
+  sketch.add(alignment.reference);
+  sketch.add(alignment.candidate);
+  if (sketch && executor.held() != nullptr) executor.held()->trim();
+  const RowGrid grid = row_grid(alignment.reference, options.rows_are_dim0, sketch);
   std::vector<ReplicaDifference> replicas;
   const auto add = [&](std::size_t ours, std::size_t theirs) {
-    const PassResult sums =
-        run_pass(executor, find_overlaps(alignment, ours, theirs, options.probe), options, grid);
-    const double floor =
-        std::max(options.floor, options.element_floor * std::sqrt(static_cast<double>(sums.count)));
-    replicas.push_back({summarize(sums.rows, sums.count, options.probe ? 0 : floor),
-                        {sums.by_rank.begin(), sums.by_rank.end()}});
+    auto overlaps = find_overlaps(alignment, ours, theirs, options.probe && !sketch);
+    replicas.push_back(sketch ? compare_sketches(alignment, overlaps, sketch, options)
+                              : compare_elements(executor, std::move(overlaps), options, grid));
     if (!options.probe) locate_worst_row(replicas.back(), alignment, grid, options.rows_are_dim0);
   };
   for (std::size_t c = 0; c < most_replicas(alignment.candidate); ++c) add(0, c);
@@ -124,7 +136,8 @@ double norm_of(Executor& executor, const Tensor& tensor, const InferredLayout& l
     const auto start = beyond->at(dim);
     if (start != assembly->shape[dim]) box[dim] = {{start, start, assembly->shape[dim] - start}};
   }
-  return measure(executor, alignment, {.rows_are_dim0 = true}).front().statistics.reference_norm;
+  const Statistics s = measure(executor, alignment, {.rows_are_dim0 = true}).front().statistics;
+  return s.misaligned ? 0 : s.reference_norm;
 }
 
 }  // namespace ttrace

@@ -3,7 +3,30 @@
 #include <algorithm>
 #include <cmath>
 
+#include "graph/row_sketches.h"
+
 namespace ttrace {
+namespace {
+
+constexpr std::int64_t kMaxRead = 1 << 22;
+
+MeanAndVariance moments_from_sketches(std::span<const Assembly> wholes, CommonSketch form,
+                                      double scale) {
+  RowSketches sketches(wholes, form);
+  double count = 0;
+  for (std::size_t part = 0; part < wholes.size(); ++part) {
+    sketches.add(wholes[part], part);
+    count += static_cast<double>(element_count(wholes[part].shape));
+  }
+  double squares = 0;
+  for (std::size_t row = 0; row < sketches.rows(); ++row) squares += sketches.squares(row);
+  const double mean = sketches.sum() / count;
+  const double variance = (squares / count) - (mean * mean);
+  return {std::min<double>(count, kMaxRead), scale * mean,
+          variance > kConstantSketch * mean * mean ? scale * scale * variance : 0};
+}
+
+}  // namespace
 
 void MeanAndVariance::add(double value) {
   const double before = value - mean;
@@ -12,7 +35,13 @@ void MeanAndVariance::add(double value) {
 }
 
 PairMoments moments_of(const Alignment& alignment, double scale) {
-  constexpr std::int64_t kMaxRead = 1 << 22;
+  CommonSketch sketch;
+  sketch.add(alignment.reference);
+  sketch.add(alignment.candidate);
+  if (sketch) {
+    return {moments_from_sketches(alignment.reference, sketch, 1),
+            moments_from_sketches(alignment.candidate, sketch, scale)};
+  }
   PairMoments moments;
   std::vector<double> ours;
   std::vector<double> theirs;

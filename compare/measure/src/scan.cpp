@@ -4,8 +4,10 @@
 #include <atomic>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <set>
 
+#include "measure/moments.h"
 #include "ttrace/row_difference.h"
 
 namespace ttrace {
@@ -14,16 +16,23 @@ namespace {
 constexpr std::int64_t kScanElements = 1 << 18;
 constexpr std::int64_t kHashedAtOnce = 16 * kChecksumBlock;
 
+/// What a scan reads of a sketch.
+enum class SketchPart : std::uint8_t { samples, rows };
+
 /// Whether `holds` is true of each range of the shards. Neighbouring ranges share an element.
-bool holds_throughout(Executor& executor, std::span<const Shard> shards,
+bool holds_throughout(Executor& executor, std::span<const Shard> shards, SketchPart part,
                       const std::function<bool(Values, std::int64_t)>& holds) {
+  const auto reads_rows = [part](const RecordView& record) {
+    return record.sketch && part == SketchPart::rows;
+  };
   std::vector<std::pair<const Shard*, Slice>> tasks;
   std::set<std::pair<std::uint64_t, DType>> seen;
   std::int64_t elements = 0;
   for (const Shard& shard : shards) {
     const RecordView& record = *shard.record;
     if (record.bytes() == 0 || !seen.emplace(record.checksum, record.dtype).second) continue;
-    const auto count = record.range.size();
+    const auto count =
+        reads_rows(record) ? record.sketch_extent().row_numbers() : record.kept_elements();
     elements += count;
     for (std::int64_t at = 0; at < count; at += kScanElements)
       tasks.emplace_back(&shard, Slice{at, std::min(at + kScanElements + 1, count)});
@@ -35,7 +44,12 @@ bool holds_throughout(Executor& executor, std::span<const Shard> shards,
     const bool stored = shard->file->has_values();
     const auto able = stored ? std::span<const int>() : executor.held()->holders(*shard->record);
     if (broken || !executor.takes(i, tasks.size(), able)) return;
-    const Values values = shard->local_values().at(range.begin);
+    Values values = shard->local_values();
+    if (reads_rows(*shard->record)) {
+      const SketchExtent extent = shard->record->sketch_extent();
+      values = {values.data + extent.numbers_offset(), extent.number_dtype};
+    }
+    values = values.at(range.begin);
     // Most tensors fail a test within their first few values.
     const auto first = std::min<std::int64_t>(range.size(), 64);
     const bool begins_well = holds(values, first);
@@ -82,39 +96,51 @@ void hash_the_rest(const TraceFile& file, Executor& executor) {
 }  // namespace
 
 bool is_constant(Executor& executor, const Tensor& tensor) {
-  return holds_throughout(executor, tensor.shards, [](Values values, std::int64_t count) {
-    const auto rest = static_cast<std::size_t>(count - 1) * size_of(values.dtype);
-    return std::memcmp(values.data, values.at(1).data, rest) == 0;
-  });
+  for (const Shard& shard : tensor.shards) {
+    if (!shard.record->sketch) continue;
+    const Sketch sketch = shard.sketch();
+    const double sum = std::reduce(sketch.fold.begin(), sketch.fold.end());
+    const double squares = std::reduce(sketch.squares.begin(), sketch.squares.end());
+    const auto count = static_cast<double>(shard.record->range.size());
+    if (!(count * squares <= (1 + kConstantSketch) * sum * sum)) return false;
+  }
+  return holds_throughout(
+      executor, tensor.shards, SketchPart::samples, [](Values values, std::int64_t count) {
+        const auto rest = static_cast<std::size_t>(count - 1) * size_of(values.dtype);
+        return std::memcmp(values.data, values.at(1).data, rest) == 0;
+      });
 }
 
 bool is_finite(Executor& executor, const Tensor& tensor) {
-  return holds_throughout(executor, tensor.shards, all_finite);
+  return holds_throughout(executor, tensor.shards, SketchPart::rows, all_finite);
 }
 
 bool is_all_nan(Executor& executor, const Tensor& tensor) {
-  return holds_throughout(executor, tensor.shards, [](Values values, std::int64_t count) {
-    std::vector<double> wide(static_cast<std::size_t>(count));
-    widen(values, wide);
-    return std::ranges::all_of(wide, [](double value) { return std::isnan(value); });
-  });
+  return holds_throughout(
+      executor, tensor.shards, SketchPart::rows, [](Values values, std::int64_t count) {
+        std::vector<double> wide(static_cast<std::size_t>(count));
+        widen(values, wide);
+        return std::ranges::all_of(wide, [](double value) { return std::isnan(value); });
+      });
 }
 
 bool is_zero(Executor& executor, std::span<const Shard> shards) {
-  return holds_throughout(executor, shards, [](Values values, std::int64_t count) {
-    return difference(values, values, count).rr == 0 && all_finite(values, count);
-  });
+  return holds_throughout(
+      executor, shards, SketchPart::rows, [](Values values, std::int64_t count) {
+        return difference(values, values, count).rr == 0 && all_finite(values, count);
+      });
 }
 
 std::optional<DType> narrower_dtype(Executor& executor, const Tensor& tensor) {
   if (size_of(tensor.real_dtype()) < 4 || !is_floating(tensor.dtype())) return std::nullopt;
   // A twin has all its digits, but knows those of an ordinary run.
   if (const DType digits = tensor.coarsest(&TwinDTypes::digits); size_of(digits) < 4) return digits;
+  if (tensor.is_sketched() && is_activation(tensor.id.role)) return std::nullopt;  // No samples.
   for (const DType dtype : {DType::bf16, DType::f16}) {
     const auto fits = [&](Values values, std::int64_t count) {
       return is_representable(values, count, dtype);
     };
-    if (holds_throughout(executor, tensor.shards, fits)) return dtype;
+    if (holds_throughout(executor, tensor.shards, SketchPart::samples, fits)) return dtype;
   }
   return std::nullopt;
 }

@@ -4,8 +4,11 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
+#include "graph/row_sketches.h"
 #include "graph/whole_reader.h"
+#include "row_index.h"
 
 namespace ttrace {
 namespace {
@@ -25,8 +28,11 @@ constexpr std::size_t kSketchWidth = 64;
 struct Rows {
   std::size_t width = 0;
   std::vector<float> values;
+  bool folded = false;  ///< A run has stored only each row's fold.
 
-  [[nodiscard]] std::size_t kept() const { return std::min(width, kSketchWidth); }
+  [[nodiscard]] std::size_t kept() const {
+    return folded ? kFoldLength : std::min(width, kSketchWidth);
+  }
   [[nodiscard]] std::span<const float> operator[](std::size_t row) const {
     return std::span(values).subspan(row * kept(), kept());
   }
@@ -45,11 +51,24 @@ struct Rows {
         values.push_back(static_cast<float>(sum));
     }
   }
+
+  /// Fails unless the whole is a matrix whose shards have all kept their folds.
+  bool append_folds(const Assembly& whole) {
+    CommonSketch form{.row_dims = 1};
+    form.add({&whole, 1});
+    if (whole.shape.size() != 2 || form.row_dims != 1 || form.width != kFoldLength) return false;
+    RowSketches sketches({&whole, 1}, form);
+    sketches.add(whole, 0);
+    for (std::size_t row = 0; row < sketches.rows(); ++row) {
+      for (const double sum : sketches.numbers(row)) values.push_back(static_cast<float>(sum));
+    }
+    return true;
+  }
 };
 
 std::optional<Rows> read_rows(const std::vector<std::vector<Shard>>& groups,
-                              const std::vector<std::int64_t>& counts) {
-  Rows rows;
+                              const std::vector<std::int64_t>& counts, bool folded) {
+  Rows rows{.folded = folded};
   for (std::size_t set = 0; set < counts.size(); ++set) {
     auto assembly = assemble(groups[set], {});
     if (assembly &&
@@ -62,7 +81,8 @@ std::optional<Rows> read_rows(const std::vector<std::vector<Shard>>& groups,
     const auto width = static_cast<std::size_t>(element_count(assembly->shape) / counts[set]);
     if (set > 0 && width != rows.width) return std::nullopt;
     rows.width = width;
-    rows.append(WholeReader(*assembly), counts[set]);
+    if (!folded) rows.append(WholeReader(*assembly), counts[set]);
+    if (folded && !rows.append_folds(*assembly)) return std::nullopt;
   }
   return rows;
 }
@@ -113,13 +133,12 @@ std::size_t tell_apart(std::span<const RowFeature> features, std::size_t r,
 }
 
 std::optional<std::size_t> nearest(std::span<const RowFeature> features, std::size_t r,
-                                   const std::vector<bool>& taken) {
+                                   std::span<const std::size_t> among) {
   const RowFeature& input = features.front();
   const double norm = squared_norm(input.reference[r]);
   double limit = kFarthest * norm;
   std::vector<std::pair<double, std::size_t>> near;
-  for (std::size_t c = 0; c < taken.size(); ++c) {
-    if (taken[c]) continue;
+  for (const std::size_t c : among) {
     const double gap = distance(input.reference[r], input.candidate[c], 1, limit);
     if (!(gap <= limit)) continue;
     near.emplace_back(gap, c);
@@ -177,8 +196,9 @@ std::optional<ExpertRows> ExpertRows::match(const CallNode& reference, const Cal
     const auto c = r == ours ? candidate.tensors.begin()
                              : std::ranges::find(candidate.tensors, r->id, &Tensor::id);
     if (c == candidate.tensors.end() || !r->missing().empty() || !(*c)->missing().empty()) continue;
-    auto r_rows = read_rows(map.group(*r, true), map.reference_.rows);
-    auto c_rows = read_rows(map.group(**c, false), map.candidate_.rows);
+    const bool folded = r->is_sketched() || (*c)->is_sketched();
+    auto r_rows = read_rows(map.group(*r, true), map.reference_.rows, folded);
+    auto c_rows = read_rows(map.group(**c, false), map.candidate_.rows, folded);
     if (r_rows && c_rows && r_rows->width == c_rows->width) {
       features.push_back({std::move(*r_rows), std::move(*c_rows), is_backward(r->id.role)});
     } else if (r == ours) {
@@ -188,13 +208,21 @@ std::optional<ExpertRows> ExpertRows::match(const CallNode& reference, const Cal
 
   const auto r_places = places(map.reference_.rows);
   const auto c_places = places(map.candidate_.rows);
+  if (r_places.size() != c_places.size()) return std::nullopt;
+  if (r_places.empty()) return map;
+  const RowFeature& input = features.front();
+  RowIndex index(input.candidate.values, input.candidate.kept());
   std::vector<bool> taken(c_places.size());
-  map.unpaired_ = std::ssize(r_places) + std::ssize(c_places);
   for (std::size_t r = 0; r < r_places.size(); ++r) {
-    const auto c = nearest(features, r, taken);
-    if (!c) continue;
+    auto c = nearest(features, r, index.near(input.reference[r], taken));
+    if (!c) {  // The index may have missed it.
+      std::vector<std::size_t> left(taken.size());
+      std::iota(left.begin(), left.end(), 0);
+      std::erase_if(left, [&](std::size_t row) { return taken[row]; });
+      c = nearest(features, r, left);
+    }
+    if (!c) return std::nullopt;
     taken[*c] = true;
-    map.unpaired_ -= 2;
     map.pairs_[{r_places[r].first, c_places[*c].first}].push_back(
         {r_places[r].second, c_places[*c].second, 1});
   }

@@ -23,6 +23,10 @@ void plan_weights(const std::filesystem::path& reference, const Rules& rules,
   for (const Tensor* tensor : graph.tensors()) {
     if (tensor->id.role != Role::weight || !tensor->missing().empty()) continue;
     const std::string name = join_name(tensor->id.module, tensor->id.path);
+    if (tensor->is_sketched()) {
+      throw Error(fmt::format("{} holds only sketches of its weights", reference.string()), {},
+                  "record it with --keep-weights, or start both runs from one checkpoint");
+    }
     const auto assembly = assemble(tensor->shards, {});
     if (!assembly || assembly->replica_count() > 1) {
       throw Error(fmt::format("cannot put the reference's {} together", name),

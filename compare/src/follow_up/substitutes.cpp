@@ -12,7 +12,7 @@ namespace {
 /// Rows that are paired by their content come in another order once the routing has changed.
 bool is_wanted(const TensorResult& result, Substitution what) {
   const TensorId& id = result.id();
-  if (!result.comparison || result.pair.rows != nullptr) return false;
+  if (!result.comparison || result.pair.rows != nullptr || result.pair.is_sketched()) return false;
   if (id.module.ends_with(kTopkModule) && id.role == Role::output) return true;
   return what == Substitution::activations && result.can_be_substituted();
 }
@@ -129,6 +129,11 @@ void plan_substitutes(const std::filesystem::path& reference, const std::filesys
     const auto before = std::move(judged);
     judged = std::make_unique<JudgedRuns>(pair_files(ours.open(step), theirs.open(step), rules),
                                           model, before.get(), options, executor);
+    if (what == Substitution::activations &&
+        (judged->runs.reference.has_sketches() || judged->runs.candidate.has_sketches())) {
+      throw Error("a run in isolation needs whole tensors, and not sketches", {},
+                  "record both runs without --sketch");
+    }
     const Aligner aligner(judged->runs, judged->results.layouts, executor);
     std::deque<FileWriter> files;
     for (const int rank : judged->runs.candidate.ranks())

@@ -17,7 +17,17 @@ Traits traits_of(const std::filesystem::path& trace) {
       .has_dropout = info.has_dropout,
       .has_topk = info.has_topk,
       .may_hide_dropout = !info.fused_dropout_rates.empty() || !info.dropout_flags.empty(),
-      .loss_scale = info.backward_scale};
+      .loss_scale = info.backward_scale,
+      .has_sketches = graph.has_sketches()};
+  for (const Tensor* tensor : graph.tensors()) {
+    for (const Shard& shard : tensor->shards) {
+      const RecordView& record = *shard.record;
+      traits.whole_bytes += stored_bytes({}, record.dtype, record.shape, record.range);
+    }
+    if (tensor->id.role != Role::weight) continue;
+    traits.owners.insert(tensor->id.module);
+    traits.has_whole_weights = traits.has_whole_weights && !tensor->is_sketched();
+  }
   for (const CallNode& call : graph.calls()) traits.modules.insert(call.module);
   return traits;
 }

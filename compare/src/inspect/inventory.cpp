@@ -57,7 +57,7 @@ void list_step(const RunGraph& graph, const InventoryOptions& options, Inventory
   for (const Tensor* tensor : tensors) {
     inventory.items.push_back({tensor->id, tensor->dtype(), tensor->shard_shape(),
                                static_cast<int>(tensor->shards.size()),
-                               declared_layout(*tensor, options.rules)});
+                               declared_layout(*tensor, options.rules), tensor->is_sketched()});
     if (with_values) summarize_values(graph, *tensor, inventory.items.back());
   }
 }

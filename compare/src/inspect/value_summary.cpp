@@ -68,7 +68,7 @@ std::optional<Summary> summarize_whole(const RunGraph& graph, const Tensor& tens
 }  // namespace
 
 void summarize_values(const RunGraph& graph, const Tensor& tensor, Inventory::Item& item) {
-  if (!tensor.missing().empty()) return;
+  if (!tensor.missing().empty() || tensor.is_sketched()) return;
   for (const Shard& shard : tensor.shards) {
     ValueTally tally;
     tally.add({.terms = {{shard, 1 / shard.record->scale.value_or(1)}}}, shard.record->stored());

@@ -12,6 +12,9 @@ constexpr int kIsolatedParameterDepth = 8;
 /// With fewer elements, one that rounds the other way is not averaged out.
 constexpr std::int64_t kFewReplicated = 32;
 
+/// What is a strict bound on elements is only an average for their sketch.
+constexpr double kSketchScatter = 3;
+
 /// No kernel sums over more than a weight's longest dim, or than the step's tokens.
 std::int64_t longest_sum(const RunGraph& graph, const Batches& batches) {
   std::int64_t longest = 1;
@@ -65,13 +68,20 @@ std::optional<Noise> Tolerances::measured(const TensorId& id) const {
 }
 
 ToleranceOf Tolerances::given(DType dtype) {
-  return [step = epsilon(dtype)](const Statistics&) { return Tolerance{step / 2, step / 2, step}; };
+  return [dtype](const Statistics& s) {
+    const double step = epsilon(dtype) * (s.sketch_width > 0 ? kSketchScatter : 1);
+    return Tolerance{step / 2, s.sketch_loss * step / 2, step};
+  };
 }
 
 ToleranceOf Tolerances::bounded(double difference_norm, DType dtype) {
   return [=](const Statistics& s) {
     const double carried = difference_norm == 0 ? 0 : 1.001 * difference_norm / s.reference_norm;
-    return Tolerance{carried + (epsilon(dtype) * (1 + carried)), INFINITY, INFINITY};
+    const double bound = carried + (epsilon(dtype) * (1 + carried));
+    if (s.sketch_width == 0) return Tolerance{bound, INFINITY, INFINITY};
+    // The parts' differences may have been lost in their sketches' own round-off.
+    const double unseen = 8 * epsilon(finer(dtype, DType::f32));
+    return Tolerance{kSketchScatter * (bound + unseen), INFINITY, INFINITY};
   };
 }
 
@@ -106,18 +116,19 @@ ToleranceOf Tolerances::computed(const Tensor& tensor, double amplification,
           margins.tolerance(larger(a_priori_noise(path).times(amplification), least), s);
       const double error = std::max(kExactTolerance, modelled.error);
       const double rows = std::sqrt(static_cast<double>(s.rows));
-      return Tolerance{error, error,
+      return Tolerance{error, error * s.sketch_loss,
                        std::max(error, path.drift > 0 ? modelled.error * rows : modelled.row)};
     };
   }
   const double kink_row = is_forward(role) ? 0 : allowances.kink_row();
-  return [=, calibrated = measured(tensor.id), &margins = model_->margins](const Statistics& s) {
+  return [=, calibrated = measured(tensor.id), tight = model_->tight,
+          &margins = model_->margins](const Statistics& s) {
     if (calibrated) {
       // What was measured holds the amplification already. The floor under it does not.
       const Noise floor = larger(calibrated_noise({}, path, s.count).times(amplification), least);
       return margins.tolerance(larger(calibrated_noise(*calibrated, path, s.count), floor), s);
     }
-    Noise modelled = a_priori_noise(path);
+    Noise modelled = tight ? tight_noise(path, s.count) : a_priori_noise(path);
     modelled.row = std::max(modelled.row, kink_row);
     // One flipped element of a weight can put all of the drift's error into one feature.
     if (path.drift > 0 && !is_activation(role))
@@ -149,7 +160,7 @@ ToleranceOf Tolerances::at_kink(ToleranceOf plain, bool elementwise) const {
     const Noise kink = now.kink(s.count);
     const Tolerance jumps = margins.tolerance(kink, s);
     // Half of a row's elements may be zero, and the one that jumps may be its largest.
-    const double length = static_cast<double>(s.count) / static_cast<double>(s.rows);
+    const double length = s.numbers() / static_cast<double>(s.rows);
     const double row =
         std::max(std::hypot(2 * kink.error, margins.deviations() * std::sqrt(2 / length)), 0.5);
     return Tolerance{std::hypot(smooth.error, jumps.error), smooth.gain + jumps.gain,
@@ -185,7 +196,7 @@ ToleranceOf Tolerances::update(const Tensor& tensor, double inherited, double ro
                                bool rounds_alike) const {
   // Few elements come near the agreement if the moments' error is far below it. But only a
   // calibration shows what the optimizer's own arithmetic adds, as Muon's iteration does.
-  const double least = agreement() / (measured(tensor.id) ? 8 : 2);
+  const double least = agreement() / (measured(tensor.id) || model_->tight ? 8 : 2);
   const double kept = std::clamp(std::sqrt(inherited * agreement()), least, agreement() / 2);
   // Where the runs round alike, only the weights that lie near a tie end up a digit apart.
   const double digits = rounds_alike
@@ -197,6 +208,21 @@ ToleranceOf Tolerances::update(const Tensor& tensor, double inherited, double ro
   return
       [expected = larger(modelled, measured(tensor.id).value_or(Noise{})),
        &margins = model_->margins](const Statistics& s) { return margins.tolerance(expected, s); };
+}
+
+ToleranceOf Tolerances::sketched_update(const Tensor& tensor, double inherited,
+                                        double rounding) const {
+  return [=, known = measured(tensor.id).value_or(Noise{}), exact = allowances.is_exact(),
+          kept = agreement() / 8, coherent = noise(true).coherent,
+          &margins = model_->margins](const Statistics& s) {
+    // On twins, no gradient is near enough to zero for a whole sign to flip.
+    const Noise flips = flip_noise(inherited, exact ? INT64_MAX : s.count);
+    const double smooth = kept + inherited + (rounding / 2);
+    const Noise modelled{smooth + flips.error, std::max((smooth / 8) + flips.gain, coherent)};
+    Tolerance tolerance = margins.tolerance(larger(modelled, known), s);
+    tolerance.row = INFINITY;  // One row's signs may all be round-off.
+    return tolerance;
+  };
 }
 
 }  // namespace ttrace

@@ -68,8 +68,8 @@ class Tracer {
   void add(Record record, const at::Tensor& tensor);
   /// In an isolated run, overwrites a tensor of a parameter with the reference's starting values.
   void substitute(Record record, const at::Tensor& tensor);
-  /// Keeps a copy of a parameter, for `add_update` after the optimizer's step.
-  [[nodiscard]] Collector::Snapshot snapshot(const at::Tensor& tensor);
+  /// Keeps a copy or a sketch of a parameter, for `add_update` with the same record.
+  [[nodiscard]] Collector::Snapshot snapshot(Record update, const at::Tensor& tensor);
   void forget(Collector::Snapshot snapshot);
   [[nodiscard]] bool changed(Collector::Snapshot before, const at::Tensor& tensor);
   void add_update(Record record, Collector::Snapshot before, const at::Tensor& after);

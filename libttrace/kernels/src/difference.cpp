@@ -14,6 +14,7 @@
 
 #include "double_path-inl.h"
 #include "float_path-inl.h"
+#include "fold-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ttrace::HWY_NAMESPACE {
@@ -64,6 +65,7 @@ HWY_EXPORT(sum_doubles);
 HWY_EXPORT(widen_values);
 HWY_EXPORT(values_are_finite);
 HWY_EXPORT(values_fit);
+HWY_EXPORT(fold_run);
 
 }  // namespace
 
@@ -89,6 +91,10 @@ void widen(Values values, std::span<double> out) {
 
 bool all_finite(Values values, std::int64_t count) {
   return HWY_DYNAMIC_DISPATCH(values_are_finite)(values, count);
+}
+
+FoldedRun fold_values(Values values, FoldOptions options, std::span<double> columns) {
+  return HWY_DYNAMIC_DISPATCH(fold_run)(values, options, columns);
 }
 
 bool is_representable(Values values, std::int64_t count, DType dtype) {

@@ -20,10 +20,13 @@ auto members(OneOf<Call> auto& c) {
   return std::tie(c.module, c.type, c.index, c.microbatch, c.chunk, c.parent, c.recomputed,
                   c.entered, c.left);
 }
+auto members(OneOf<SketchForm> auto& s) {
+  return std::tie(s.row_dims, s.width, s.samples, s.rounded);
+}
 auto members(OneOf<Record> auto& r) {
   return std::tie(r.id.step, r.id.module, r.id.call, r.id.role, r.id.path, r.id.recomputed,
                   r.call_row, r.dtype, r.shape, r.layout, r.flat, r.missing, r.scale, r.replaced,
-                  r.checksum);
+                  r.sketch, r.checksum);
 }
 
 template <typename T>

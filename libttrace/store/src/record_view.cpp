@@ -13,6 +13,7 @@ Record RecordView::record() const {
           .scale = scale,
           .replaced = replaced,
           .twin = twin,
+          .sketch = sketch,
           .offset = offset,
           .checksum = checksum};
 }
@@ -31,7 +32,8 @@ RecordView RecordPool::add(const Record& record) {
           .call_row = record.call_row,
           .dtype = record.dtype,
           .flat = range != Slice{0, element_count(record.shape)},
-          .twin = record.twin};
+          .twin = record.twin,
+          .sketch = record.sketch};
 }
 
 const std::vector<Call>& RecordPool::add(std::vector<Call> calls) {

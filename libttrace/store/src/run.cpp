@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <charconv>
 #include <fstream>
@@ -18,6 +19,8 @@ namespace ttrace {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::array<std::string_view, 4> kSketchingNames = {"", "never", "if-large", "always"};
 
 std::optional<int> parse_count(std::string_view text) {
   int value = 0;
@@ -62,6 +65,10 @@ void write_run(const fs::path& folder, const Run& run) {
   if (!run.ops.empty()) json["ops"] = run.ops;
   if (run.stops) json["stops"] = true;
   if (run.exact) json["exact"] = true;
+  if (run.sketching != Sketching::as_scripted)
+    json["sketch"] = kSketchingNames.at(static_cast<std::size_t>(run.sketching));
+  if (!run.whole.empty()) json["whole"] = run.whole;
+  if (run.keeps_weights) json["keeps_weights"] = true;
   if (const auto& padding = run.masked_padding)
     json["masked_padding"] = {padding->size, padding->kept};
   if (run.max_loss_scale) json["max_loss_scale"] = *run.max_loss_scale;
@@ -103,7 +110,12 @@ std::optional<Run> read_run(const fs::path& folder) {
             .without_dropout = json.value("without_dropout", false),
             .ops = json.value("ops", std::set<std::string>()),
             .stops = json.value("stops", false),
-            .exact = json.value("exact", false)};
+            .exact = json.value("exact", false),
+            .whole = json.value("whole", std::set<std::string>()),
+            .keeps_weights = json.value("keeps_weights", false)};
+    const auto* sketching = std::ranges::find(kSketchingNames, json.value("sketch", ""));
+    if (sketching == kSketchingNames.end()) throw std::runtime_error("its sketches are unknown");
+    run.sketching = static_cast<Sketching>(sketching - kSketchingNames.begin());
     if (json.contains("masked_padding"))
       run.masked_padding = Padding{json["masked_padding"].at(0), json["masked_padding"].at(1)};
     if (json.contains("max_loss_scale")) run.max_loss_scale = json["max_loss_scale"].get<double>();

@@ -98,6 +98,11 @@ void check_record(const Record& record, std::span<const Call> calls) {
   const Slice stored = record.stored();
   check_range(stored.end, 0, element_count(record.shape), "the end of a stored range");
   check_range(stored.begin, 0, stored.end, "the start of a stored range");
+  if (record.sketch) {
+    check_range(record.sketch.row_dims, 1, std::ssize(record.shape), "the dims of a sketch's row");
+    check_range(stored.size(), std::max<int>(record.sketch.samples, 1), kMaxElements,
+                "the number of a sketch's elements");
+  }
   const bool of_call = is_activation(record.id.role);
   check_range(record.call_row, of_call ? 0 : -1, of_call ? std::ssize(calls) - 1 : -1,
               "the row of a tensor's call");

@@ -65,6 +65,7 @@ class _Common(TypedDict, total=False):
     include: str | Sequence[str]
     exclude: str | Sequence[str]
     level: Literal["modules", "layers"]
+    sketch: bool
     on_error: Literal["raise", "continue"]
     timeout: float
     rules: str | os.PathLike[str] | None
@@ -102,6 +103,7 @@ def trace(
     against: str | os.PathLike[str] | None = None,
     rules: str | os.PathLike[str] | None = None,
     false_alarm_rate: float | None = None,
+    sketch: bool = False,
 ) -> AbstractContextManager[LiveCheck | None]:
     """Traces the training step that runs inside the `with` block.
 
@@ -123,6 +125,7 @@ def trace(
             and no trace is written. The block gives a `LiveCheck`.
         rules: A rules file for that comparison. Without `against`, it is only validated.
         false_alarm_rate: As for `compare`. Without `against`, it is only validated.
+        sketch: Whether to keep a few numbers for each row of a tensor, in place of all of it.
 
     Raises:
         TraceError: The step could not be traced, stored or checked. A divergence raises nothing.
@@ -142,7 +145,9 @@ def trace(
 
         rules = None if rules is None else Path(rules).absolute()
         options = live.LiveOptions(Path(against).absolute(), rules, steps, false_alarm_rate)
-        return live.block(model, optimizer, options, Selection(include, exclude, level), policy)
+        return live.block(
+            model, optimizer, options, Selection(include, exclude, level, sketch=sketch), policy
+        )
     if rules is not None or false_alarm_rate is not None:
         _validate_live_options(None if rules is None else Path(rules), false_alarm_rate, policy)
     folder = path or os.environ.get("TTRACE_DIR")
@@ -153,5 +158,5 @@ def trace(
     from ttrace._capture.selection import Selection
     from ttrace._session.block import block
 
-    selection = Selection(include, exclude, level)
+    selection = Selection(include, exclude, level, sketch=sketch)
     return block(model, optimizer, Path(folder).absolute(), steps, selection, policy)

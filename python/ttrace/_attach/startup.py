@@ -20,7 +20,10 @@ def start() -> None:
     _cross_launcher()
     folder = os.environ.get("TTRACE_DIR")
     # A TTRACE_DIR that was set by hand must not make every training job end after two steps.
-    if _detach is not None or not folder or not os.path.isfile(f"{folder}/run.json"):
+    # A command's own ends in "/.", and a node that cannot see that folder must say so.
+    if _detach is not None or not folder:
+        return
+    if not folder.endswith("/.") and not os.path.isfile(f"{folder}/run.json"):
         return
     if "torch" in sys.modules:
         _attach(Path(folder).absolute())
@@ -54,7 +57,8 @@ def _attach(folder: Path) -> None:
     import json
 
     # A rank may receive before its first step what another sends inside its own.
-    if json.loads((folder / "run.json").read_bytes()).get("exact"):
+    run = folder / "run.json"
+    if run.is_file() and json.loads(run.read_bytes()).get("exact"):
         from ttrace._session import exact
 
         exact.start()

@@ -102,7 +102,7 @@ class OptimizerHooks:
         else:
             # The script may update parameters by hand, as from a flat shard or by a broadcast.
             self._snapshots = {
-                key: self._tracer.snapshot(weight.tensor)
+                key: self._tracer.snapshot(weight.record("update"), weight.tensor)
                 for key, weight in self._unstepped.items()
                 if weight.tensor.requires_grad and weight.stand_in is None
             }
@@ -210,7 +210,7 @@ class OptimizerHooks:
         for key, value in stepped.state() if self._records_start_state else ():
             self._tracer.substitute(stepped.record("state", f".{key}"), value)
             self._tracer.add(stepped.record("start_state", f".{key}"), value)
-        stepped.before = self._tracer.snapshot(stepped.master())
+        stepped.before = self._tracer.snapshot(stepped.record("update"), stepped.master())
         self._settings[weight.name] = SettingsInForce(shard, self._max_norm_of(weight))
         self._in_step.append(self._settings[weight.name])
 

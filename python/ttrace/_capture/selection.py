@@ -1,6 +1,7 @@
-"""Which modules to capture."""
+"""Which modules to capture, and how."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ttrace._capture.model import Submodule
 from ttrace._errors import error
@@ -12,16 +13,27 @@ def _patterns(value: str | Sequence[str]) -> list[str]:
 
 
 class Selection:
-    """The `include`, `exclude` and `level` arguments of `trace`."""
+    """The `include`, `exclude`, `level` and `sketch` arguments of `trace`."""
 
     def __init__(
-        self, include: str | Sequence[str], exclude: str | Sequence[str], level: str
+        self,
+        include: str | Sequence[str],
+        exclude: str | Sequence[str],
+        level: str,
+        *,
+        sketch: bool = False,
     ) -> None:
         if level not in ("modules", "layers"):
             raise error(f"{level!r} is no level of capture", advice='use "modules" or "layers"')
         self._include = _patterns(include)
         self._exclude = _patterns(exclude)
         self._level = level
+        self._sketch = sketch
+
+    def apply_to(self, run: Any) -> None:
+        """The script's wish for sketches counts unless the launcher needs whole tensors."""
+        if self._sketch and run.sketching != capture.Sketching.never:
+            run.sketching = capture.Sketching.always
 
     def has(self, name: str) -> bool:
         """Whether the patterns admit a module or parameter."""

@@ -94,6 +94,7 @@ class StepCapture:
     ) -> None:
         """Hooks the model. `tracer` makes the tracer for the weights that are to be captured."""
         with self.catching():
+            selection.apply_to(self._run)
             walked = Model(model)
             if optimizer is not None and not callable(getattr(optimizer, "step", None)):
                 raise error(

@@ -41,7 +41,7 @@ def block(
     if session.inside:
         raise error("ttrace.trace blocks cannot be nested", advice="put one around each step")
     run = session.run
-    stops = stops or run.stops or run.altered
+    stops = stops or run.stops or run.altered or session.unshared
     if stops:  # Such a run exists only for its trace, so it must not go on without one.
         policy = dataclasses.replace(policy, continues=False)
     try:
@@ -113,6 +113,8 @@ def next_step(
 
 
 def _prepare(session: Session, policy: Policy) -> None:
+    if session.unshared:
+        raise TraceError(str(session.setup_error))
     try:
         session.folder.mkdir(parents=True, exist_ok=True)
     except OSError as failure:
@@ -135,7 +137,8 @@ def wait_for_ranks(session: Session) -> None:
 def _tracer(session: Session, step: int, weights: list[Weight]) -> Any:
     stored = session.run.steps.contains(step)
     if stored:
-        disk_space.check(session.folder, step, weights, exact=session.run.exact)
+        disk_space.sketch_if_large(session.run, weights)
+        disk_space.check(session.folder, step, weights, session.run)
     tracer = new_tracer(session.folder, session.run, step)
     session.has_files = session.has_files or stored
     return tracer

@@ -140,7 +140,8 @@ class LiveSession:
             )
 
     def _tracer(self, step: int, weights: list[Weight]) -> Any:
-        return new_tracer(None, self._run, step, host_memory.memory_budget(step, weights))
+        whole = [] if self._run.sketching == capture.Sketching.always else weights
+        return new_tracer(None, self._run, step, host_memory.memory_budget(step, whole))
 
     def _compare(
         self, step: int, held: object, group: Communicator, policy: Policy

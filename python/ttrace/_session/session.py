@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import shlex
+import socket
 import sys
 import weakref
 from pathlib import Path
@@ -27,6 +28,7 @@ class Session:
     inside: bool = False
     parameters: Any = dataclasses.field(default_factory=weakref.WeakValueDictionary)  # By id.
     setup_error: TraceError | None = None  # Why no step can be traced.
+    unshared: bool = False  # That is because this node does not see the launcher's folder.
     has_files: bool = False  # This rank has created a step's file.
     failed: bool = False  # Tracing failed, and the job went on under on_error="continue".
     timed_out: bool = False  # A rendezvous timed out, so the ranks no longer wait for one another.
@@ -45,6 +47,17 @@ class Session:
 _sessions: dict[tuple[int, Path], Session] = {}
 
 
+def _unshared_folder(folder: Path) -> TraceError:
+    """It is printed at once too, since the other ranks' alterations may keep the step from ending."""
+    problem = error(
+        f"the node {socket.gethostname()} cannot see the trace's folder",
+        f"rank {world()[0]} finds no {folder / 'run.json'}",
+        advice="choose a folder that all nodes share under one path: `--dir` for `ttrace check`",
+    )
+    print(f"ttrace: {problem}", file=sys.stderr, flush=True)
+    return problem
+
+
 def open_session(folder: Path, steps: str | None) -> Session:
     """Joins the folder's run, or starts one of the given steps."""
     session = Session(folder, capture.Run())
@@ -55,6 +68,9 @@ def open_session(folder: Path, steps: str | None) -> Session:
                 begin, session.last_end = prepared.steps.begin, prepared.steps.end
                 prepared.steps = capture.parse_steps(f"{begin}:{begin + prepared.learning_steps}")
             return session
+        if os.environ.get("TTRACE_DIR") == f"{folder}/.":  # As a ttrace command writes it.
+            session.unshared = True
+            raise _unshared_folder(folder)
         session.run.id = rendezvous.set_if_absent(f"{session.key_prefix}/run", capture.new_run_id())
     except TraceError as failure:
         session.setup_error = failure

@@ -19,6 +19,9 @@ namespace ttrace {
 [[nodiscard]] std::string to_text(const Evidence& evidence);
 [[nodiscard]] std::string to_text(const Verification& verification);
 
+/// The verdict's gist in one line, such as a finding's module and cause. Not escaped.
+[[nodiscard]] std::string brief(const Report& report);
+
 /// Why the verdict is `incomparable`, in words.
 [[nodiscard]] std::optional<Problem> problem_of(const Report& report);
 

@@ -50,6 +50,13 @@ struct NoiseParameters {
 [[nodiscard]] Noise calibrated_noise(const Noise& measured, const NoiseParameters& parameters,
                                      std::int64_t count);
 
+/// About the least that a calibration would give, judged by the errors of the tensors before.
+[[nodiscard]] Noise tight_noise(const NoiseParameters& parameters, std::int64_t count);
+
+/// What an update of `count` elements gains if it follows only the signs of a gradient with this
+/// error, as Adam's first one does.
+[[nodiscard]] Noise flip_noise(double gradient_error, std::int64_t count);
+
 /// The largest value of each statistic that round-off explains. All zero demands equality.
 struct Tolerance {
   double error = 0;

@@ -34,6 +34,19 @@ struct Statistics {
   /// How many equal rows would carry the reference's weight. Few means few independent errors.
   double effective_rows = 0;
 
+  /// How many numbers stood for each row. 0 if the elements themselves were compared.
+  int sketch_width = 0;
+  /// The two runs' sketches cover other columns, so only their agreement means anything.
+  bool misaligned = false;
+  /// By how much the reference's sketch happens to be shorter than the reference. The gain is
+  /// less certain by as much.
+  double sketch_loss = 1;
+
+  /// How many numbers were compared.
+  [[nodiscard]] double numbers() const {
+    return static_cast<double>(sketch_width > 0 ? rows * sketch_width : count);
+  }
+
   [[nodiscard]] double reference_rms() const {
     return reference_norm / std::sqrt(static_cast<double>(std::max<std::int64_t>(count, 1)));
   }
@@ -41,5 +54,11 @@ struct Statistics {
 
 /// `floor` stands in for |r| where that is smaller, as when r is zero but for round-off.
 [[nodiscard]] Statistics summarize(std::span<const Sums> rows, std::int64_t count, double floor);
+
+/// The same from the sums of sketches, with `width` numbers for each row. A sketch can come out far
+/// shorter than its row, so errors count against `squares`, which are the reference's true ones.
+[[nodiscard]] Statistics summarize_sketches(std::span<const Sums> rows,
+                                            std::span<const double> squares, int width,
+                                            std::int64_t count, double floor);
 
 }  // namespace ttrace

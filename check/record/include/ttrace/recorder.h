@@ -59,6 +59,10 @@ class Recorder {
   /// The prefix goes in front of each later status, as in "[2/3] tp2: ".
   void set_status_prefix(std::string prefix) { status_prefix_ = std::move(prefix); }
   void set_status(const std::string& text) { launcher_.set_status(status_prefix_ + text); }
+  /// A status for the next job, with its number and how many are known to follow.
+  void announce_job(const std::string& text, int jobs_after = 0);
+  /// A line that stays on the screen.
+  void print(const std::string& text) { launcher_.print(status_prefix_ + text); }
 
  private:
   /// Counts a job and returns the time that is left. Throws `Error` if it may not start.

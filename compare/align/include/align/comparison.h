@@ -30,6 +30,11 @@ struct TensorPair {
   bool may_be_partial = false;
   /// How far the candidate's replicas may be from each other, if less than `tolerance` allows.
   std::optional<double> replica_limit;
+
+  /// Both tensors must be there.
+  [[nodiscard]] bool is_sketched() const {
+    return reference->is_sketched() || candidate->is_sketched();
+  }
 };
 
 /// A pair, measured under one layout.

@@ -18,9 +18,12 @@ std::pair<std::int64_t, double> size_and_norm(const Tensor& tensor) {
   std::int64_t count = 0;
   double squares = 0;
   for (const Shard& shard : tensor.shards) {
-    const Values values = shard.values();
     count += shard.record->range.size();
-    squares += difference(values, values, shard.record->range.size()).rr;
+    if (shard.record->sketch) {
+      for (const double row : shard.sketch().squares) squares += row;
+    } else {
+      squares += difference(shard.values(), shard.values(), shard.record->range.size()).rr;
+    }
   }
   return {count, std::sqrt(squares)};
 }

@@ -29,14 +29,18 @@ void compare_shards(const CheckInput& in, const Tensor& inputs, const Tensor& ma
                     std::size_t b, CheckResult& checked) {
   const Shard& ours = inputs.shards[a];
   const Shard& theirs = inputs.shards[b];
-  if (ours.microbatch != theirs.microbatch || ours.record->shape != theirs.record->shape) return;
+  if (ours.microbatch != theirs.microbatch || ours.record->shape != theirs.record->shape ||
+      ours.record->sketch != theirs.record->sketch)
+    return;
   const MaskAgreement masked = compare_masks(masks.shards[a], masks.shards[b]);
   const bool same = masked.differing == 0 && masked.both_dropped >= kMinDrops;
   if (hold_other_tokens(in, ours, theirs)) {
     if (same) checked.notes = {Evidence{"ranks-share-masks"}};
     return;
   }
-  const Sums sums = difference(ours.values(), theirs.values(), ours.record->stored().size());
+  const Sums sums = ours.record->sketch
+                        ? difference(ours.sketch().rows, theirs.sketch().rows)
+                        : difference(ours.values(), theirs.values(), ours.record->stored().size());
   const bool replicas = sums.dd == 0;
   const bool shards = std::sqrt(sums.dd / sums.rr) > 8 * epsilon(in.results.tolerances.dtype());
   if (!(replicas && masked.differing > 0) && !(shards && same)) return;

@@ -25,7 +25,7 @@ const Shard* with_same_elements(const Tensor* tensor, const Shard& update) {
        std::ranges::equal_range(tensor->shards, update.rank, {}, &Shard::rank)) {
     const RecordView& record = *shard.record;
     if (record.missing.empty() && record.id.module == wanted.id.module &&
-        is_floating(record.dtype) && record.shape == wanted.shape && record.range == wanted.range &&
+        is_floating(record.dtype) && record.keeps_same_elements(wanted) &&
         record.layout == wanted.layout)
       return &shard;
   }
@@ -67,7 +67,7 @@ class RunStep {
       if (shards.master == nullptr || !can_follow(kind, settings, shards) ||
           !seen.emplace(sum(&shard), sum(shards.master), sum(shards.moments[1])).second)
         continue;
-      const auto count = std::min(shard.record->range.size(), limit);
+      const auto count = std::min(shard.record->kept_elements(), limit);
       for (std::int64_t at = 0; at < count; at += kFormulaTask)
         tasks.emplace_back(shards, Slice{at, std::min(at + kFormulaTask, count)});
     }

@@ -50,8 +50,7 @@ std::vector<int> replica_group_of_size(const Symptom& symptom, double factor) {
 /// Whether each row has a factor of its own, as a wrong epsilon gives a norm's output.
 bool varies_by_row(const Statistics& s, const Tolerance& tolerance) {
   const double spread = s.gain_spread * std::sqrt(s.effective_rows);
-  const double by_chance =
-      s.residual * std::sqrt(static_cast<double>(s.rows) / static_cast<double>(s.count));
+  const double by_chance = s.residual * std::sqrt(static_cast<double>(s.rows) / s.numbers());
   return spread > std::max({2 * by_chance, 2 * tolerance.gain, std::abs(s.gain) / 20});
 }
 
@@ -80,7 +79,7 @@ struct Residuals {
 
 std::optional<Explanation> test_offset(const Symptom& symptom) {
   const Statistics& s = symptom.s;
-  if (s.count < 4 || !is_floating(symptom.pair.reference->dtype()) ||
+  if (s.count < 4 || s.sketch_width > 0 || !is_floating(symptom.pair.reference->dtype()) ||
       symptom.has_differing_replicas())
     return std::nullopt;
   const Residuals left(symptom);
@@ -110,10 +109,12 @@ std::optional<Explanation> test_scale(const Symptom& symptom) {
   if (!compare_aligned(symptom.in.executor, rescaled, symptom.alignment).passes())
     return std::nullopt;
   // Numbers that are about equal, as losses are, cannot tell a factor from a constant.
-  if (const Residuals left(symptom); is_scalar(symptom)
-                                         ? 4 * left.of_factor >= left.of_constant
-                                         : left.of_factor > left.of_constant + (1e-9 * left.total))
-    return std::nullopt;
+  if (symptom.s.sketch_width == 0) {
+    const Residuals left(symptom);
+    if (is_scalar(symptom) ? 4 * left.of_factor >= left.of_constant
+                           : left.of_factor > left.of_constant + (1e-9 * left.total))
+      return std::nullopt;
+  }
   const Evidence scaled{
       "scale",
       {{"tensor", symptom.id}, {"factor", factor}, {"sizes", sizes_equal_to(symptom.in, factor)}}};

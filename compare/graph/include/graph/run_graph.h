@@ -24,9 +24,15 @@ struct Tensor {
   [[nodiscard]] DType real_dtype() const { return shards.front().record->real_dtype(); }
   /// The coarsest dtype that the stored values of a shard may have been rounded to.
   [[nodiscard]] DType rounded_to() const;
+  /// The same for what is compared, which in a sketch may have been rounded further.
+  [[nodiscard]] DType compared_in() const {
+    return coarser(rounded_to(), shards.front().record->sketch.rounded);
+  }
   /// The coarsest of its shards' values of one field.
   [[nodiscard]] DType coarsest(DType TwinDTypes::* field) const;
   [[nodiscard]] const Shape& shard_shape() const { return shards.front().record->shape; }
+  /// Whether some shard is stored as a sketch.
+  [[nodiscard]] bool is_sketched() const;
   /// Why some shard was not captured; empty if all were.
   [[nodiscard]] std::string missing() const;
   [[nodiscard]] std::vector<int> ranks() const;
@@ -61,6 +67,7 @@ class RunGraph {
   [[nodiscard]] int step() const { return files_.front().header().step; }
   [[nodiscard]] int stages() const { return stages_; }
   [[nodiscard]] std::uint64_t digest() const;
+  [[nodiscard]] bool has_sketches() const;
   [[nodiscard]] std::vector<int> ranks() const;
   /// A rank's place in the mesh.
   [[nodiscard]] const std::vector<Coordinate>& axes(int rank) const {

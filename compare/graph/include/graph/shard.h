@@ -3,6 +3,8 @@
 #include <array>
 
 #include "graph/held_values.h"
+#include "ttrace/error.h"
+#include "ttrace/sketch.h"
 #include "ttrace/trace_file.h"
 
 namespace ttrace {
@@ -20,16 +22,23 @@ struct Shard {
   /// For an update: the first moment, or else the gradient, and the second moment on the same rank.
   std::array<const Shard*, 2> moments = {};
 
-  /// All stored values. In the live check this is a collective, so every rank must call it, and the
-  /// values last until the next `measure`.
+  /// Its `kept_elements`. In the live check this is a collective, so every rank must call it, and
+  /// the values last until the next `measure`.
   [[nodiscard]] Values values() const {
     if (!file->has_values()) held->share(*record);
     return local_values();
   }
   /// The same, from an index of the flattened shard on. Only a range of it may be stored.
+  /// Throws `Error` for a sketch.
   [[nodiscard]] Values at(std::int64_t index) const {
+    if (record->sketch) {
+      throw Error(to_string(record->id) + " is stored as a sketch", {},
+                  "record it with --whole MODULE, or without --sketch");
+    }
     return values().at(index - record->range.begin);
   }
+  /// A collective, as `values` is.
+  [[nodiscard]] Sketch sketch() const { return {record->sketch_extent(), values().data}; }
   /// For a process that is known to have the values. Thread-safe, and no collective.
   [[nodiscard]] Values local_values() const {
     return file->has_values() ? file->values(*record) : Values{held->find(*record), record->dtype};

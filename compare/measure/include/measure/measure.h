@@ -34,7 +34,8 @@ struct ReplicaDifference {
 [[nodiscard]] std::vector<ReplicaDifference> measure(Executor& executor, const Alignment& alignment,
                                                      const MeasureOptions& options);
 
-/// The norm of all of a tensor, or of what lies beyond the given shape. 0 if it has no whole.
+/// The norm of all of a tensor, or of what lies beyond the given shape. 0 if it has no whole,
+/// or if a sketch cannot tell that part from the rest.
 [[nodiscard]] double norm_of(Executor& executor, const Tensor& tensor, const InferredLayout& layout,
                              const Shape* beyond = nullptr);
 

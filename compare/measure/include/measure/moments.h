@@ -4,6 +4,9 @@
 
 namespace ttrace {
 
+/// A sketch cannot tell a variance below this share of the squared mean from none.
+inline constexpr double kConstantSketch = 1e-5;
+
 /// The mean and the variance of some numbers.
 struct MeanAndVariance {
   double count = 0;
@@ -21,7 +24,7 @@ struct PairMoments {
 
 /// Over the finite elements that an alignment pairs, in the candidate's first replica times
 /// `scale`. It reads up to four million elements of each pair of tiles, in every process, on one
-/// thread.
+/// thread. Sketches give the moments of each whole tensor, and none of the difference.
 [[nodiscard]] PairMoments moments_of(const Alignment& alignment, double scale);
 
 }  // namespace ttrace

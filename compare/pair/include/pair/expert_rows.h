@@ -8,12 +8,9 @@ namespace ttrace {
 /// A row is known by its content, so this needs no knowledge of the dispatcher.
 class ExpertRows {
  public:
-  /// Nothing unless both calls' first inputs are matrices of one width.
+  /// Nothing unless both calls' first inputs are matrices of one width, and each row has a partner.
   [[nodiscard]] static std::optional<ExpertRows> match(const CallNode& reference,
                                                        const CallNode& candidate);
-
-  /// How many rows of either run have no partner.
-  [[nodiscard]] std::int64_t unpaired() const { return unpaired_; }
 
   /// The tensor's shards for each set of rows that is not empty.
   [[nodiscard]] std::vector<std::vector<Shard>> group(const Tensor& tensor,
@@ -33,7 +30,6 @@ class ExpertRows {
   Sets reference_;
   Sets candidate_;
   std::map<std::pair<std::size_t, std::size_t>, std::vector<IndexRange>> pairs_;
-  std::int64_t unpaired_ = 0;
 };
 
 }  // namespace ttrace

@@ -35,7 +35,7 @@ class Allowances {
   [[nodiscard]] DType candidate_dtype(bool with_backward) const;
   /// A stored tensor may differ by the rounding of the coarser run.
   [[nodiscard]] static DType storage_dtype(const TensorPair& pair) {
-    return coarser(pair.reference->rounded_to(), pair.candidate->rounded_to());
+    return coarser(pair.reference->compared_in(), pair.candidate->compared_in());
   }
   /// The same for what a run starts from, which has had no twin until then.
   [[nodiscard]] DType starting_dtype(const TensorPair& pair) const;

@@ -9,6 +9,7 @@ namespace ttrace {
 struct NoiseModel {
   Margins margins{kDefaultFalseAlarmRate, 1000};
   std::optional<Calibration> plain;
+  bool tight = false;                   ///< As `CompareOptions::tight`.
   bool is_isolated = false;             ///< The candidate ran in isolation.
   std::optional<Calibration> isolated;  ///< Set only if it did.
 };
@@ -49,6 +50,9 @@ class Tolerances {
   /// If `rounds_alike`, equal updates leave equal weights in the two runs.
   [[nodiscard]] ToleranceOf update(const Tensor& tensor, double inherited, double rounding,
                                    bool rounds_alike) const;
+  /// For a sketch of an update, which has the elements whose moments differ as well.
+  [[nodiscard]] ToleranceOf sketched_update(const Tensor& tensor, double inherited,
+                                            double rounding) const;
   /// For a gradient that has passed a kink. An `elementwise` one spoils no whole row.
   [[nodiscard]] ToleranceOf at_kink(ToleranceOf plain, bool elementwise) const;
   [[nodiscard]] Noise kink(std::int64_t count) const;

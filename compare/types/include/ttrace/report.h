@@ -209,6 +209,8 @@ struct Report {
   /// Why the verdict is `incomparable`: an `Error`, or what the comparison saw.
   std::optional<std::variant<Problem, Evidence>> problem;
   Remedy remedy = Remedy::none;
+  /// Padding that will be a finding once that remedy has been applied.
+  std::vector<Finding> foreseen;
   std::vector<ComparedTensor> compared;
   std::vector<Skip> skipped;
   Sensitivity sensitivity;
@@ -216,8 +218,10 @@ struct Report {
   /// The coarsest dtype that the thresholds allow for. It decides which bounds count as wide.
   DType dtype = DType::f64;
   int calibration_runs = 0;  ///< 0 if the thresholds are a priori.
+  bool tight = false;        ///< As `CompareOptions::tight`.
   bool isolated = false;
-  bool exact = false;  ///< Both runs computed on float64 twins.
+  bool sketched = false;  ///< Some tensors were compared through their sketches.
+  bool exact = false;     ///< Both runs computed on float64 twins.
   std::set<Leak> reference_leaks;
   std::set<Leak> candidate_leaks;
   int audited_masks = 0;

@@ -25,10 +25,20 @@ struct RecordView {
   DType dtype = DType::f32;
   bool flat = false;  ///< Whether `range` is not all of the shard.
   TwinDTypes twin;
+  SketchForm sketch;
 
   [[nodiscard]] Slice stored() const { return range; }
   [[nodiscard]] std::int64_t bytes() const {
-    return missing.empty() ? range.size() * static_cast<std::int64_t>(size_of(dtype)) : 0;
+    return missing.empty() ? stored_bytes(sketch, dtype, shape, range) : 0;
+  }
+  /// How many elements are stored as they are: all of its range, or a sketch's samples.
+  [[nodiscard]] std::int64_t kept_elements() const {
+    return sketch ? sketch.samples : range.size();
+  }
+  [[nodiscard]] SketchExtent sketch_extent() const { return {sketch, dtype, shape, range}; }
+  /// Whether the two keep the same elements, if they are of tensors that are sharded alike.
+  [[nodiscard]] bool keeps_same_elements(const RecordView& other) const {
+    return shape == other.shape && range == other.range && kept_elements() == other.kept_elements();
   }
   /// The dtype that the job sees. In exact mode, `dtype` is that of the twin.
   [[nodiscard]] DType real_dtype() const { return dtype == DType::f64 ? twin.real : dtype; }

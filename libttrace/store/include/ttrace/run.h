@@ -42,6 +42,12 @@ struct Padding {
   std::int64_t kept = 0;
 };
 
+/// A step that would take more than this whole, on all ranks together, counts as large.
+inline constexpr std::int64_t kLargeStepBytes = 1'000'000'000;
+
+/// Whether a job stores sketches in place of its tensors.
+enum class Sketching : std::uint8_t { as_scripted, never, if_large, always };
+
 /// What the launcher asks of a job. It lies in the trace's folder as `run.json`.
 struct Run {
   std::string id;
@@ -56,6 +62,9 @@ struct Run {
   std::set<std::string> ops;  ///< The modules whose own ops are to be recorded.
   bool stops = false;         ///< The job is to end with its last traced block, altered or not.
   bool exact = false;         ///< It is to compute on float64 twins.
+  Sketching sketching = Sketching::as_scripted;
+  std::set<std::string> whole;  ///< Names or patterns of the modules that are never sketched.
+  bool keeps_weights = false;   ///< Nor are the weights of step 0, so that others can load them.
   std::optional<Padding> masked_padding;
   std::optional<double> max_loss_scale;  ///< A dynamic loss scale is to start no higher.
   /// The job is to end after so many steps, not counting those at a learning rate of 0. Once it

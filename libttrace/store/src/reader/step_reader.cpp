@@ -113,6 +113,7 @@ struct IndexReader {
   const Table::Column* digits = index.find("digits", true);
   const Table::Column* lineage = index.find("lineage", true);
   const Table::Column* precision = index.find("precision", true);
+  const Table::Column* sketch = index.find("sketch", true);
   const Table::Column& offset = index.numbers("offset");
   const Table::Column& hash = index.numbers("xxh3");
   std::unordered_map<std::string_view, Layout> layouts;
@@ -139,6 +140,7 @@ struct IndexReader {
     record.replaced = read_number(replaced, row);
     record.twin = {read_twin_dtype(real_dtype, row), read_twin_dtype(digits, row),
                    read_twin_dtype(lineage, row), read_twin_dtype(precision, row)};
+    record.sketch = parse_sketch_form(sketch != nullptr ? sketch->text(row) : "");
     record.offset = offset.number(row);
     record.checksum = static_cast<std::uint64_t>(hash.number(row));
     check_record(record, calls);

@@ -118,26 +118,27 @@ auto twin_field(DType TwinDTypes::* field) {
 }
 
 void write_index(hid_t file, std::span<const Record> records) {
-  write_table(
-      file, "index",
-      {column("module", records, [](const Record& r) { return r.id.module; }),
-       column("role", records, [](const Record& r) { return to_string(r.id.role); }),
-       column("path", records, [](const Record& r) { return r.id.path; }),
-       column("call_row", records, &Record::call_row),
-       column("dtype", records, [](const Record& r) { return to_string(r.dtype); }),
-       column("shape", records, [](const Record& r) { return to_string(r.shape); }),
-       column("layout", records, [](const Record& r) { return to_string(r.layout); }),
-       column("begin", records, [](const Record& r) { return r.stored().begin; }),
-       column("end", records, [](const Record& r) { return r.stored().end; }),
-       column("missing", records, &Record::missing),
-       column("scale", records, [](const Record& r) { return text_of(r.scale); }),
-       column("replaced", records, [](const Record& r) { return text_of(r.replaced); }),
-       column("real_dtype", records, twin_field(&TwinDTypes::real)),
-       column("digits", records, twin_field(&TwinDTypes::digits)),
-       column("lineage", records, twin_field(&TwinDTypes::lineage)),
-       column("precision", records, twin_field(&TwinDTypes::precision)),
-       column("dataset", records, &Record::dataset), column("offset", records, &Record::offset),
-       column("xxh3", records, &Record::checksum)});
+  write_table(file, "index",
+              {column("module", records, [](const Record& r) { return r.id.module; }),
+               column("role", records, [](const Record& r) { return to_string(r.id.role); }),
+               column("path", records, [](const Record& r) { return r.id.path; }),
+               column("call_row", records, &Record::call_row),
+               column("dtype", records, [](const Record& r) { return to_string(r.dtype); }),
+               column("shape", records, [](const Record& r) { return to_string(r.shape); }),
+               column("layout", records, [](const Record& r) { return to_string(r.layout); }),
+               column("begin", records, [](const Record& r) { return r.stored().begin; }),
+               column("end", records, [](const Record& r) { return r.stored().end; }),
+               column("missing", records, &Record::missing),
+               column("scale", records, [](const Record& r) { return text_of(r.scale); }),
+               column("replaced", records, [](const Record& r) { return text_of(r.replaced); }),
+               column("real_dtype", records, twin_field(&TwinDTypes::real)),
+               column("digits", records, twin_field(&TwinDTypes::digits)),
+               column("lineage", records, twin_field(&TwinDTypes::lineage)),
+               column("precision", records, twin_field(&TwinDTypes::precision)),
+               column("sketch", records, [](const Record& r) { return to_string(r.sketch); }),
+               column("dataset", records, &Record::dataset),
+               column("offset", records, &Record::offset),
+               column("xxh3", records, &Record::checksum)});
 }
 
 }  // namespace

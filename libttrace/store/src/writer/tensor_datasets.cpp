@@ -62,9 +62,10 @@ TensorDatasets::TensorDatasets(hid_t file, int descriptor)
 }
 
 TensorDatasets::Location TensorDatasets::begin(const Record& record) {
-  if (record.bytes() < kPackedBelow) {
-    filling_ = &packs_[record.dtype];
-    if (std::ssize(filling_->bytes) >= kPackBytes) flush(record.dtype, *filling_);
+  const DType dtype = record.sketch ? DType::u8 : record.dtype;
+  if (record.bytes() < kPackedBelow || record.sketch) {
+    filling_ = &packs_[dtype];
+    if (std::ssize(filling_->bytes) >= kPackBytes) flush(dtype, *filling_);
     if (filling_->dataset < 0) filling_->dataset = new_dataset();
     return {filling_->dataset, std::ssize(filling_->bytes)};
   }

@@ -9,6 +9,7 @@
 #include "ttrace/dtype.h"
 #include "ttrace/id.h"
 #include "ttrace/layout.h"
+#include "ttrace/sketch_form.h"
 
 namespace ttrace {
 
@@ -56,6 +57,7 @@ struct Record {
   /// If the run continued with the reference's tensor instead: the relative error between the two.
   std::optional<double> replaced;
   TwinDTypes twin;  ///< All float64 unless the run is in exact mode.
+  SketchForm sketch;
 
   // The writer fills these in. Records with equal values share one offset.
   std::int64_t dataset = -1;
@@ -64,7 +66,7 @@ struct Record {
 
   [[nodiscard]] Slice stored() const { return flat.value_or(Slice{0, element_count(shape)}); }
   [[nodiscard]] std::int64_t bytes() const {
-    return missing.empty() ? stored().size() * static_cast<std::int64_t>(size_of(dtype)) : 0;
+    return missing.empty() ? stored_bytes(sketch, dtype, shape, stored()) : 0;
   }
 };
 
