@@ -39,7 +39,7 @@ PIP_BUILD := --no-build-isolation --no-deps $(addprefix -Ccmake.define., \
 .PHONY: stacks test-stacks test-oldest accuracy-exact mutants-exact test-gpu test-huge sanitize-threads
 .PHONY: setup system venv demo test build-cpp test-cpp test-python test-install test-newest \
         mutants zoo zoo-live faults accuracy bench plot sanitize wheel lint lint-python lint-cpp format clean
-.PHONY: build-sanitizers fuzz fuzz-trace fuzz-yaml
+.PHONY: accuracy-sketch mutants-sketch build-sanitizers fuzz fuzz-trace fuzz-yaml
 
 setup: $(INSTALLED)
 
@@ -120,7 +120,16 @@ mutants: setup
 	$(BIN)/python benchmarks/mutants/run.py $(call results,mutants) --jobs $(JOBS)
 
 accuracy-exact: setup
-	$(BIN)/python benchmarks/accuracy/exact.py --jobs $(JOBS)
+	$(BIN)/python benchmarks/accuracy/modes.py --exact --jobs $(JOBS)
+
+accuracy-sketch: setup
+	$(BIN)/python benchmarks/accuracy/modes.py --sketch --jobs $(JOBS)
+
+mutants-sketch: setup
+	$(BIN)/python benchmarks/mutants/run.py $(call results,mutants-sketch) --sketch \
+	    --whole $(call results,mutants) --jobs $(JOBS)
+	$(BIN)/python benchmarks/mutants/run.py $(call results,mutants-exact-sketch) --exact --sketch \
+	    --whole $(call results,mutants-exact) --jobs $(JOBS)
 
 mutants-exact: setup
 	$(BIN)/python benchmarks/mutants/run.py $(call results,mutants-exact) --exact --jobs $(JOBS)

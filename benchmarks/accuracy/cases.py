@@ -81,6 +81,14 @@ FAMILIES = [
     Family("FP8", HF, "--bf16 --float8 rowwise --steps 1", FLOAT8),
     Family("FP8", DELAYED, "--bf16 --steps 3", ("2", "4", "2 --recompute")),
 ]
+
+# Past 256 rows, a sketch keeps one number for each and not eight.
+TALL = "--layers 2 --hidden 320 --seq 80 --micro-batch 4 --global-batch 4 --vocab 512"
+MANY_ROWS = [
+    Family("Many rows", MEGATRON, f"{LLAMA} {TALL} --steps 3", ("2 --tp 2", "2 --tp 2 --sp", "2 --cp 2", "2 --dist-opt --micro-batch 2")),
+    Family("Many rows", MEGATRON, f"{GPT2} {TALL} --hidden 128 --bf16 --steps 3", ("2 --tp 2", "2 --pp 2", "2 --dist-opt --micro-batch 2")),
+    Family("Many rows", MEGATRON, f"{LLAMA} {TALL} --experts 4 --layers 1 --steps 1", ("2 --ep 2 --micro-batch 2", "2 --tp 2 --sp")),
+]
 # fmt: on
 
 SUBJECT = f"{LLAMA} --bf16 --steps 1"

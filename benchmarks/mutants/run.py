@@ -18,7 +18,7 @@ from checker import check, fork_server, plain_command
 from draw import draw_mutant
 from mutant import Mutant
 from oracle import largest_change
-from score import Outcome, print_scores
+from score import Outcome, print_losses, print_scores
 from setups import Setup
 
 # Nothing in ttrace may be chosen while looking at the seeds from this one on. Use --first-seed 0.
@@ -108,14 +108,12 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=1, help="how many checks run at a time")
     parser.add_argument("--show", type=int, metavar="SEED", help="check and explain one mutant")
-    parser.add_argument(
-        "--exact",
-        dest="flags",
-        action="append_const",
-        const="--exact",
-        default=[],
-        help="check in exact mode",
-    )
+    for flag in ("--exact", "--sketch"):
+        parser.add_argument(
+            flag, dest="flags", action="append_const", const=flag, help="pass it to ttrace check"
+        )
+    parser.add_argument("--whole", type=Path, help="results without --sketch, to set beside these")
+    parser.set_defaults(flags=[])
     a = parser.parse_args()
     if a.show is not None:
         show(draw_mutant(a.show), a.flags)
@@ -129,7 +127,13 @@ def main() -> int:
     run_missing(results, mutants, a.jobs, a.flags)
     outcomes = [Outcome(m, results.known[f"mutant {m.seed}"]) for m in mutants]
     correct = {m.setup: results.known[f"correct {m.setup.number}"] for m in mutants}
-    return 0 if print_scores(outcomes, correct) else 1
+    if a.whole is None:
+        return 0 if print_scores(outcomes, correct) else 1
+    whole = Results(a.whole)
+    run_missing(whole, mutants, a.jobs, [flag for flag in a.flags if flag != "--sketch"])
+    print_scores(outcomes, correct)
+    kept = print_losses(outcomes, [Outcome(m, whole.known[f"mutant {m.seed}"]) for m in mutants])
+    return 0 if kept and all(result["verdict"] == "match" for result in correct.values()) else 1
 
 
 if __name__ == "__main__":

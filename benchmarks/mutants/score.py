@@ -8,7 +8,7 @@ from kinds import FAMILIES
 from mutant import Mutant
 from setups import Setup
 
-RIGHT_MODULE, FALSE_CAUSE = 0.95, 0.02
+RIGHT_MODULE, FALSE_CAUSE, KEPT_BY_SKETCHES = 0.95, 0.02, 0.95
 LARGE_IF_EXACT = 1e-10  # Above the oracle's own round-off, every change must show in exact mode.
 COLUMNS = (
     "Mutants",
@@ -118,3 +118,18 @@ def print_scores(outcomes: list[Outcome], correct: dict[Setup, dict[str, Any]]) 
     for *cells, met in targets:
         _row(*cells, "yes" if met else "no")
     return all(met for *_, met in targets)
+
+
+def print_losses(sketched: list[Outcome], whole: list[Outcome]) -> bool:
+    """Prints what whole traces catch and sketches do not, and returns whether that is few enough."""
+
+    def module_of(outcome: Outcome) -> str | None:
+        return outcome.result["findings"][0]["module"] if "Caught" in outcome.marks() else None
+
+    caught = [(s, w) for s, w in zip(sketched, whole, strict=True) if "Caught" in w.marks()]
+    lost = [f"{s}; whole, {_answer(w.result)}" for s, w in caught if module_of(s) != module_of(w)]
+    _list("Not caught in the same module", lost)
+    kept = len(caught) - len(lost)
+    print(f"\nOf {len(caught)} that whole traces catch, sketches catch {kept} in the same module.")
+    exact = any(outcome.result.get("exact") for outcome in whole)
+    return kept >= (1 if exact else KEPT_BY_SKETCHES) * len(caught)

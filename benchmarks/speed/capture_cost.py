@@ -21,6 +21,7 @@ SMALL_REPEATS = 5  # Times as many as of the large step.
 class Step:
     seconds: float
     cpu_seconds: float
+    peak: int  # Of the process's resident memory.
     tensors: int
     distinct: int
     size: int
@@ -122,10 +123,47 @@ def measure_step(workspace: Workspace) -> None:
     )
 
 
+def measure_sketches(workspace: Workspace) -> None:
+    tables.section("Sketches", "One step of the pretrained GPT-2 with AdamW, on 1,024 tokens.")
+    with trainer(workspace, "pretrained") as step:
+        jobs = {name: functools.partial(step, name) for name in ("untraced", "sketch")}
+        steps = timing.alternate(jobs, workspace.repeats)
+        steps |= {name: [step(name)] for name in ("ttrace", "script")}
+    for method in ("msprobe", "msprobe-statistics") if workspace.peers else ():
+        with trainer(workspace, "pretrained", peer=True) as peer:
+            steps[method] = [peer(method)]
+
+    def over_untraced(method: str, field: str = "seconds") -> float:
+        return timing.median(steps[method], field) / timing.median(steps["untraced"], field)
+
+    tables.table(
+        ["Method", "Step, s", "Over untraced", "Peak memory, GB", "MB written"],
+        (
+            [
+                method,
+                timing.spread(results),
+                f"{over_untraced(method):.2f}",
+                f"{timing.median(results, 'peak') / 1e9:.2f}",
+                f"{results[-1].size / 1e6:,.1f}",
+            ]
+            for method, results in steps.items()
+        ),
+    )
+    smaller = steps["ttrace"][-1].size / steps["sketch"][-1].size
+    tables.targets(
+        [
+            tables.at_least("Bytes of a whole step over a sketched one's", smaller, 500),
+            tables.at_most("Time over an untraced step's", over_untraced("sketch"), 1.1),
+            tables.at_most("Peak memory, likewise", over_untraced("sketch", "peak"), 1.1),
+        ]
+    )
+
+
 def measure_step_on_gpu(workspace: Workspace) -> None:
     tables.section("Capture from a GPU", "One step of GPT-2 with AdamW, in FP32 on 1,024 tokens.")
     with trainer(workspace, "gpt2-on-gpu") as step:
-        jobs = {name: functools.partial(step, name) for name in ("untraced", "ttrace", "script")}
+        methods = ("untraced", "ttrace", "sketch", "script")
+        jobs = {name: functools.partial(step, name) for name in methods}
         steps = timing.alternate(jobs, workspace.repeats)
     _print_steps(steps)
     share = _added(steps, "ttrace") / _added(steps, "script")

@@ -13,7 +13,9 @@ import capture_cost
 import compare_speed
 import exact_cost
 import kernel_speed
+import large_model
 import mpi_split
+import recorded_traces
 import scaling
 from workspace import CORES, HERE, Workspace
 
@@ -25,8 +27,11 @@ PARTS = {
     "capture": capture_cost.measure_step,
     "small": capture_cost.measure_small_tensors,
     "exact": exact_cost.measure,
+    "sketch": capture_cost.measure_sketches,
+    "recorded": recorded_traces.measure_shapes,
+    "growth": recorded_traces.measure_growth,
 }
-ON_REQUEST = {"gpu": capture_cost.measure_step_on_gpu}
+ON_REQUEST = {"gpu": capture_cost.measure_step_on_gpu, "large": large_model.measure}
 
 
 def describe_machine(peers: Path | None) -> str:

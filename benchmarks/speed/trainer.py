@@ -1,6 +1,6 @@
 """Takes one training step for each line `[METHOD, FOLDER]` on its input, and answers with the cost.
 
-trainer.py gpt2|gpt2-on-gpu|stack full|quick
+trainer.py gpt2|pretrained|gpt2-on-gpu|stack full|quick
 """
 
 import contextlib
@@ -41,6 +41,20 @@ def gpt2(
     return model, loss
 
 
+def pretrained(quick: bool) -> tuple[nn.Module, Loss]:
+    from transformers import GPT2LMHeadModel
+
+    if quick:
+        return gpt2(quick)
+    model = GPT2LMHeadModel.from_pretrained("openai-community/gpt2")  # With dropout off.
+
+    def loss() -> torch.Tensor:
+        tokens = torch.randint(model.config.vocab_size, (1, 1024))
+        return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+    return model, loss
+
+
 def stack(quick: bool) -> tuple[nn.Module, Loss]:
     # The norms keep the gradients from vanishing, which would make equal tensors of many.
     layers = (kind() for _ in range(5 if quick else STACK_LAYERS) for kind in (_linear, _norm))
@@ -58,13 +72,15 @@ def _norm() -> nn.Module:
     return nn.LayerNorm(16)
 
 
-def msprobe(model: nn.Module) -> Callable[[Path], contextlib.AbstractContextManager[None]]:
+def msprobe(
+    model: nn.Module, task: str
+) -> Callable[[Path], contextlib.AbstractContextManager[None]]:
     """There is one debugger in a process, so every step must go to the first one's folder."""
     from msprobe.pytorch import PrecisionDebugger
 
     @contextlib.contextmanager
     def dumping(folder: Path) -> Iterator[None]:
-        debugger = PrecisionDebugger(task="tensor", level="L0", dump_path=str(folder))
+        debugger = PrecisionDebugger(task=task, level="L0", dump_path=str(folder))
         debugger.start(model)
         yield
         debugger.stop()
@@ -91,20 +107,24 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     on_gpu = functools.partial(gpt2, device="cuda", shape=(1, 1024))
-    build = {"gpt2": gpt2, "gpt2-on-gpu": on_gpu, "stack": stack}[sys.argv[1]]
+    build = {"gpt2": gpt2, "pretrained": pretrained, "gpt2-on-gpu": on_gpu, "stack": stack}[
+        sys.argv[1]
+    ]
     model, loss = build(sys.argv[2] == "quick")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     methods = {
         "untraced": lambda _: contextlib.nullcontext(),
         "ttrace": lambda folder: ttrace.trace(model, optimizer, path=folder),
+        "sketch": lambda folder: ttrace.trace(model, optimizer, path=folder, sketch=True),
         "script": lambda folder: saving(model, optimizer, folder),
     }
     for line in sys.stdin:
         method, folder = json.loads(line)
-        if method == "msprobe" and method not in methods:
-            methods[method] = msprobe(model)
+        if method not in methods:
+            methods[method] = msprobe(model, "tensor" if method == "msprobe" else "statistics")
         optimizer.zero_grad()
         gc.collect()
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak of resident memory.
         start, cpu_start = time.perf_counter(), time.process_time()
         with methods[method](Path(folder)):
             loss().backward()
@@ -114,6 +134,7 @@ def main() -> None:
         cost = {
             "seconds": time.perf_counter() - start,
             "cpu_seconds": time.process_time() - cpu_start,
+            "peak": 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]),
         }
         print(json.dumps(cost | count_tensors(Path(folder))), file=answers, flush=True)
 

@@ -109,7 +109,7 @@ void StagedCheck::alter_runs(const Alterations& alterations) {
   add(mask.has_value(), "masked", "the vocabulary is padded further");
   if (!words.empty()) {
     start_follow_up(fmt::format("{}", fmt::join(words, "-")),
-                    fmt::format("{}", fmt::join(reasons, ", and ")));
+                    fmt::format("{}", fmt::join(reasons, "; ")));
     if (alterations.loads_weights) candidate_.weights_from = references_.with_weights()->folder;
     candidate_.run.without_dropout |= alterations.turns_off_dropout;
     if (mask) candidate_.run.masked_padding = mask;

@@ -21,33 +21,38 @@ constexpr int kMaxWholeRounds = 3;
 void StagedCheck::look_past_sketches() {
   Traits traits = traits_of(reference_->folder);
   traits.modules.merge(traits.owners);
+  // Only isolation sees past wide bounds or drift, and it takes every tensor whole.
+  const auto needs_isolation = [&] {
+    const bool wide = report_.verdict != Verdict::diverged && report_.remedy == Remedy::isolate;
+    if (wide && report_.verdict == Verdict::incomparable) return true;
+    return traits.whole_bytes <= kLargeStepBytes &&
+           ((wide && candidate_.run.steps.begin > 0) ||
+            (request_.narrow && may_be_misplaced(report_, candidate_.run.steps)));
+  };
   std::set<std::string> whole;
-  for (int round = 0; round < kMaxWholeRounds; ++round) {
-    const bool may_stop = report_.verdict == Verdict::diverged && !request_.narrow;
+  for (int round = 0; round < kMaxWholeRounds && !needs_isolation(); ++round) {
     auto modules = layers_in_doubt(report_, traits.modules);
-    if (may_stop || std::ranges::includes(whole, modules)) break;
-    if (!has_room(2, Evidence{"no-room-for-whole"})) return;
+    if ((report_.verdict == Verdict::diverged && !request_.narrow) ||
+        std::ranges::includes(whole, modules) || !has_room(2, Evidence{"no-room-for-whole"}))
+      break;
     whole.merge(modules);
-    const auto ops = blamed_modules(report_);
-    const std::string key = fmt::format("{} {}", fmt::join(whole, " "), fmt::join(ops, " "));
+    const std::string key =
+        fmt::format("{} {}", fmt::join(whole, " "), fmt::join(blamed_modules(report_), " "));
     record_whole(fmt::format("whole-{:08x}", checksum(std::as_bytes(std::span(key))) >> 32U),
                  whole);
   }
-  // Isolation takes every tensor whole.
-  const bool too_weak =
-      report_.verdict == Verdict::incomparable && report_.remedy == Remedy::isolate;
-  const bool worth_it = request_.narrow && traits.whole_bytes <= kLargeStepBytes &&
-                        may_be_misplaced(report_, candidate_.run.steps);
-  if ((too_weak || worth_it) && has_room(3, Evidence{"no-room-for-whole"})) {
+  if (needs_isolation() && has_room(3, Evidence{"no-room-for-whole"})) {
     record_whole("whole", {});
     notes_.push_back(Evidence{"all-recorded-whole"});
-  } else if (!whole.empty()) {
+    return;
+  }
+  if (!whole.empty()) {
     const auto first = std::ranges::find_if_not(whole, &std::string::empty);
     notes_.push_back(
         Evidence{"recorded-whole",
                  {{"first", first != whole.end() ? *first : ""}, {"more", whole.size() - 1}}});
   }
-  if (report_.sketched && report_.verdict == Verdict::match && report_.remedy == Remedy::isolate)
+  if (report_.verdict == Verdict::match && report_.remedy == Remedy::isolate)
     notes_.push_back(Evidence{"wide-sketches"});
 }
 
@@ -85,7 +90,8 @@ void StagedCheck::sharpen() {
   ReferenceRuns::deactivate_calibration(*reference_);
   Report found = recorder_.record_with_substitutes(candidate_, reference_->folder, earlier,
                                                    Substitution::activations, request_.options);
-  if (found.verdict != Verdict::match && calibrated_) {
+  if (found.verdict != Verdict::match && request_.calibrate && !candidate_.run.exact) {
+    calibrated_ = true;
     if (!calibrate_isolation(0)) return;
     found = compare(reference_->folder, candidate_.folder, request_.options);
   }
@@ -104,8 +110,9 @@ void StagedCheck::sharpen() {
 /// Whether max-jobs has room for that and for so many more jobs.
 bool StagedCheck::calibrate_isolation(int more_jobs) {
   const DType dtype = traits_of(candidate_.folder).prevailing_dtype;
-  const int cost =
-      calibrated_ ? ReferenceRuns::calibration_jobs(*reference_, dtype, Mode::isolated) : 0;
+  int cost = 0;
+  for (const Mode mode : {Mode::plain, Mode::isolated})
+    cost += calibrated_ ? ReferenceRuns::calibration_jobs(*reference_, dtype, mode) : 0;
   if (!has_room(cost + more_jobs, Evidence{"no-room-to-isolate"})) return false;
   ReferenceRuns::deactivate_calibration(*reference_);
   if (calibrated_) {

@@ -96,7 +96,7 @@ bool StagedCheck::needs_calibration() {
   options.tight = true;
   Report tight = compare(reference_->folder, candidate_.folder, options);
   if (tight.waived.size() != report_.waived.size()) return true;
-  if (tight.verdict == Verdict::match && tight.remedy == Remedy::none) {
+  if (tight.verdict == Verdict::match) {
     report_ = std::move(tight);
     return false;
   }

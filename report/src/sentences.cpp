@@ -225,7 +225,7 @@ constexpr Sentence kSentences[] = {
     {"no-room-to-mask", "max-jobs left no room to mask the padding, so nothing after it was checked"},
     {"rest-not-compared", "with the padding masked, the runs could not be compared: {why}"},
     {"sketched-by-size", "a step would take {gigabytes:.1f} GB whole, so sketches were recorded; --no-sketch turns that off"},
-    {"recorded-whole", "[{first}|the model][ and {more} more modules] were recorded again whole, to look closer than a sketch can"},
+    {"recorded-whole", "to look closer than a sketch can, both runs were recorded again with [{first}|the model][ and {more} more modules] whole"},
     {"all-recorded-whole", "sketches could not settle it, so both runs were recorded again whole"},
     {"no-room-for-whole", "max-jobs left no room to record whole what the sketches could not settle"},
     {"wide-sketches", "the bounds are wide, and isolation cannot tighten them on sketches; --exact can"},

@@ -29,7 +29,7 @@ double relative_distance(const std::vector<double>& values, const std::vector<do
 }
 
 /// Runs a one-layer model in this process, as the job's `run.json` asks. The command names the
-/// variant: "correct", "doubled", "other-seed", "unseeded", "crash" or "silent".
+/// variant: "correct", "noisy", "doubled", "other-seed", "unseeded", "crash" or "silent".
 class InProcessLauncher final : public Launcher {
  public:
   JobResult run(const Job& job) override {
@@ -74,6 +74,7 @@ class InProcessLauncher final : public Launcher {
             input.numbers[at - (at % kWidth) + k] * weight.numbers[(k * kWidth) + (at % kWidth)];
       }
       if (command == "doubled") value *= 2;
+      if (command == "noisy" && at == 0) value *= 1 + 3e-5;
       if (run.jitter) value *= 1 + (noise.real() * epsilon(run.jitter->dtype));
     }
     std::vector tensors = {of_model(Role::input, input), of_layer(Role::weight, weight),

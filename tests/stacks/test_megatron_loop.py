@@ -18,16 +18,17 @@ def causes(result):
     return [(finding["module"], finding["cause"]) for finding in result.report["findings"]]
 
 
-@pytest.mark.parametrize(("dtype",), sampled(("--fp16",), ("--bf16",)))
+@pytest.mark.parametrize(("dtype",), sampled(("--bf16",), ("--fp16",)))
 def test_with_its_defaults_only_the_padding_is_reported(bench, tmp_path, dtype):
     result = bench.check(f"{PADDED} {dtype} --save {tmp_path} --save-interval 1", 2, TP)
     assert causes(result) == [("embedding.word_embeddings", "unmasked-padding")], result.text
     coverage = result.report["coverage"]
     assert coverage["compared"] >= 0.95 * coverage["reference"]
     assert not list(tmp_path.iterdir())
+    assert result.text.count("(job ") <= 4 or dtype == "--fp16", result.text
 
 
-@pytest.mark.parametrize(("dtype",), sampled(("--bf16",), ("--fp16",)))
+@pytest.mark.parametrize(("dtype",), sampled(("--fp16",), ("--bf16",)))
 def test_a_dropped_all_reduce_is_reported_beside_the_padding(bench, dtype):
     result = bench.check(f"{PADDED} {dtype}", 2, f"{TP} --bug all-reduce")
     expected = [("embedding.word_embeddings", "unmasked-padding"), (FC2, "missing-reduction")]

@@ -14,6 +14,8 @@ namespace {
 constexpr double kIgnoredLabel = -100;
 /// How many of a sample's values the search for a similar sample looks at.
 constexpr std::size_t kKeptValues = 4096;
+/// A longer sample of floats is known by so many stretches of that length, spread evenly over it.
+constexpr std::int64_t kHashedStretches = 64;
 /// Of all samples together. That search gives up long before it has seen so many.
 constexpr std::size_t kMaxKeptValues = 1 << 22;
 /// With more rows, as when a model takes a flat list of tokens or points, a microbatch is a sample.
@@ -119,17 +121,21 @@ class InputGrid {
       if (excerpt.first.empty()) excerpt.first = block;
       block.clear();
     };
+    constexpr auto kStretch = static_cast<std::int64_t>(kKeptValues);
+    const auto every = floating ? 1 + (span.size() * width_ / kStretch / kHashedStretches) : 1;
     const auto together = transposed_ ? 1 : span.size();
+    std::int64_t seen = 0;
     for (auto position = span.begin; position < span.end; position += together) {
       const auto end = start(row, position) + (together * width_);
-      for (auto next = start(row, position); next < end;) {
+      for (std::int64_t next = start(row, position), count = 0; next < end;
+           next += count, seen += count) {
+        count = std::min(end - next, kStretch - (seen % kStretch));
+        if (seen / kStretch % every != 0) continue;
         const auto had = block.size();
-        const auto count = std::min(end - next, static_cast<std::int64_t>(kKeptValues - had));
         block.resize(had + static_cast<std::size_t>(count));
         std::ranges::transform(whole_.read({next, next + count}), &block[had], [&](double value) {
           return floating ? rounded_to_bfloat16(value) : static_cast<float>(value);
         });
-        next += count;
         if (block.size() == kKeptValues) flush();
       }
     }

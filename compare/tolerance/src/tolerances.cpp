@@ -13,7 +13,9 @@ constexpr int kIsolatedParameterDepth = 8;
 constexpr std::int64_t kFewReplicated = 32;
 
 /// What is a strict bound on elements is only an average for their sketch.
-constexpr double kSketchScatter = 3;
+double sketch_scatter(const Statistics& s) {
+  return s.sketch_width == 0 ? 1 : 1 + (2 / std::sqrt(s.sketch_width));
+}
 
 /// No kernel sums over more than a weight's longest dim, or than the step's tokens.
 std::int64_t longest_sum(const RunGraph& graph, const Batches& batches) {
@@ -69,7 +71,7 @@ std::optional<Noise> Tolerances::measured(const TensorId& id) const {
 
 ToleranceOf Tolerances::given(DType dtype) {
   return [dtype](const Statistics& s) {
-    const double step = epsilon(dtype) * (s.sketch_width > 0 ? kSketchScatter : 1);
+    const double step = epsilon(dtype) * sketch_scatter(s);
     return Tolerance{step / 2, s.sketch_loss * step / 2, step};
   };
 }
@@ -81,7 +83,7 @@ ToleranceOf Tolerances::bounded(double difference_norm, DType dtype) {
     if (s.sketch_width == 0) return Tolerance{bound, INFINITY, INFINITY};
     // The parts' differences may have been lost in their sketches' own round-off.
     const double unseen = 8 * epsilon(finer(dtype, DType::f32));
-    return Tolerance{kSketchScatter * (bound + unseen), INFINITY, INFINITY};
+    return Tolerance{sketch_scatter(s) * (bound + unseen), INFINITY, INFINITY};
   };
 }
 
@@ -129,6 +131,9 @@ ToleranceOf Tolerances::computed(const Tensor& tensor, double amplification,
       return margins.tolerance(larger(calibrated_noise(*calibrated, path, s.count), floor), s);
     }
     Noise modelled = tight ? tight_noise(path, s.count) : a_priori_noise(path);
+    // Noise that all rows share looks like a gain in a sketch.
+    if (s.sketch_width > 0)
+      modelled.gain = std::max(modelled.gain, modelled.error / 8 / s.sketch_width);
     modelled.row = std::max(modelled.row, kink_row);
     // One flipped element of a weight can put all of the drift's error into one feature.
     if (path.drift > 0 && !is_activation(role))

@@ -1,4 +1,4 @@
-"""Checks the correct runs of both accuracy sweeps in exact mode, and gives their largest errors."""
+"""Checks the correct runs of both accuracy sweeps with --exact or --sketch, or both."""
 
 import argparse
 import concurrent.futures
@@ -14,7 +14,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
 
 import architectures
-from cases import FAMILIES
+from cases import FAMILIES, MANY_ROWS
 from harness import MEGATRON, Lab, ttrace
 from sweep import HELD_OUT, header, row
 
@@ -29,7 +29,7 @@ class Case:
     layouts: tuple[str, ...]
 
 
-def cases(seed: int) -> list[Case]:
+def cases(seed: int, *, sketch: bool) -> list[Case]:
     """One seed of each family, and of each architecture in two formats."""
     found = [
         Case(
@@ -38,7 +38,7 @@ def cases(seed: int) -> list[Case]:
             f"{f.model} --seed {seed}" + f" --data-seed {seed}" * (f.script == MEGATRON),
             f.layouts,
         )
-        for f in FAMILIES
+        for f in FAMILIES + MANY_ROWS * sketch
     ]
     for case in architectures.cases(seed):
         layouts = ("{} {}".format(*architectures.LAYOUTS[name]) for name in case.layouts)
@@ -46,7 +46,7 @@ def cases(seed: int) -> list[Case]:
     return found
 
 
-def check(lab: Lab, case: Case) -> list[dict[str, Any]]:
+def check(lab: Lab, case: Case, mode: dict[str, bool]) -> list[dict[str, Any]]:
     """What each candidate's report says."""
 
     def command(layout: str) -> str:
@@ -56,7 +56,8 @@ def check(lab: Lab, case: Case) -> list[dict[str, Any]]:
     folder = lab.new_path()
     folder.mkdir()
     candidates = {str(number): command(layout) for number, layout in enumerate(case.layouts)}
-    gate = {"exact": True, "narrow": False, "reference": command("1"), "candidates": candidates}
+    # With no narrowing, whole tensors cannot clear a false alarm of the sketches.
+    gate = {**mode, "narrow": False, "reference": command("1"), "candidates": candidates}
     (folder / "ttrace.yaml").write_text(json.dumps(gate, indent=2))
     result = ttrace("check", "--json", "report.json", cwd=folder)
     reports = [c["report"] for c in json.loads((folder / "report.json").read_text())["candidates"]]
@@ -83,14 +84,19 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=HELD_OUT, help="develop with 0")
     parser.add_argument("--only", default="", help="a part of the group's name or of the flags")
     parser.add_argument("--jobs", type=int, default=1, help="how many checks run at a time")
+    parser.add_argument("--exact", action="store_true")
+    parser.add_argument("--sketch", action="store_true")
     a = parser.parse_args()
-    wanted = [case for case in cases(a.seed) if a.only in f"{case.group} {case.model}"]
+    mode = {"exact": a.exact, "sketch": a.sketch}
+    wanted = [
+        case for case in cases(a.seed, sketch=a.sketch) if a.only in f"{case.group} {case.model}"
+    ]
     preload = architectures.modules(architectures.ARCHITECTURES)
     with tempfile.TemporaryDirectory() as folder, Lab(folder, preload) as lab:
         for case in wanted:  # Starts the servers, which the threads must not race to do.
             lab.command(case.script)
         with concurrent.futures.ThreadPoolExecutor(a.jobs) as pool:
-            outcomes = list(pool.map(lambda case: check(lab, case), wanted))
+            outcomes = list(pool.map(lambda case: check(lab, case, mode), wanted))
     runs = [(case.group, run) for case, runs in zip(wanted, outcomes, strict=True) for run in runs]
     header("Correct runs", "Comparisons", "No match", "Lost precision", "Largest error of the rest")
     for group in (*dict.fromkeys(case.group for case in wanted), "All"):

@@ -1,0 +1,67 @@
+"""`ttrace compare` on traces that real jobs recorded, and how capture and comparison grow."""
+
+import functools
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import tables
+import timing
+from workspace import CORES, HERE, Pair, Workspace
+
+JOB = HERE / "programs/recorded_job.py"
+QUICK = "layers=2 width=64 tokens=16"
+SHAPES = {
+    "24 wide norms": "norms layers=24 width=8192 tokens=512",
+    "24 narrow norms": "norms layers=24 width=128 tokens=32768",
+    "Linear layers, mostly AdamW's state": "linears layers=8 width=2048 tokens=8",
+}
+# What is made ten times as large.
+GROWTHS = {
+    "tokens": "norms layers=4 width=512 tokens={}00",
+    "layers": "norms layers={} width=512 tokens=64",
+    "microbatches": "norms layers=4 width=512 tokens=64 microbatches={}",
+    "tokens, with experts": "experts layers=1 width=32 tokens={}00",
+}
+SMALL = 40
+
+
+def _record(workspace: Workspace, arguments: str) -> tuple[Pair, float]:
+    """Two runs that differ by round-off, and the seconds of the first one's traced step."""
+    shape, *sizes = arguments.split() + QUICK.split() * workspace.quick
+    pair = Pair(workspace.folder / "recorded/one", workspace.folder / "recorded/two", 0)
+    shutil.rmtree(pair.reference.parent, ignore_errors=True)
+    runs = ((pair.reference, 0), (pair.candidate, 0.003))
+    with ThreadPoolExecutor(min(CORES, 2)) as pool:
+        done = list(pool.map(timing.run, ([sys.executable, JOB, shape, *r, *sizes] for r in runs)))
+    timing.sync(workspace.folder)
+    return pair, float(done[0].output)
+
+
+def measure_shapes(workspace: Workspace) -> None:
+    tables.section("Recorded traces", f"`ttrace compare` on one warm BF16 step, {CORES} threads.")
+    rows = []
+    for name in list(SHAPES)[: 1 if workspace.quick else None]:
+        pair, _ = _record(workspace, SHAPES[name])
+        read = [workspace.program("ttrace_read"), "mmap", CORES, *pair.files()]
+        jobs = {"compare": pair.compare, "read": functools.partial(timing.run, read)}
+        timing.alternate(jobs, 1)
+        runs = timing.alternate(jobs, workspace.repeats)
+        share = timing.median(runs["read"]) / timing.median(runs["compare"])
+        size = f"{pair.size() / 1e6:,.0f}"
+        rows.append([name, size, *map(timing.spread, runs.values()), f"{share:.0%}"])
+    tables.table(["Model", "MB", "Compare, s", "Reading, s", "Share of read speed"], rows)
+
+
+def measure_growth(workspace: Workspace) -> None:
+    tables.section("Growth", "How many times as long a step of ten times the size takes.")
+
+    def seconds(arguments: str) -> tuple[float, float]:
+        pair, step = _record(workspace, arguments)
+        return step, timing.median(timing.alternate({0: pair.compare}, workspace.repeats)[0])
+
+    rows = []
+    for name in list(GROWTHS)[-1 if workspace.quick else 0 :]:
+        small, large = (seconds(GROWTHS[name].format(size)) for size in (SMALL, 10 * SMALL))
+        rows.append([name, *(f"{b / a:.1f}" for a, b in zip(small, large, strict=True))])
+    tables.table(["Ten times the", "Traced step", "`compare`"], rows)
