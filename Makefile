@@ -36,7 +36,7 @@ PIP_BUILD := --no-build-isolation --no-deps $(addprefix -Ccmake.define., \
              CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CXX_FLAGS_RELEASE=-O2 \
              CMAKE_EXPORT_COMPILE_COMMANDS=ON CMAKE_UNITY_BUILD=$(UNITY) TTRACE_TORCH=ON)
 
-.PHONY: stacks test-stacks test-oldest accuracy-exact mutants-exact test-gpu test-huge sanitize-threads
+.PHONY: test-all stacks test-stacks test-oldest accuracy-exact mutants-exact test-gpu test-huge sanitize-threads
 .PHONY: setup system venv demo test build-cpp test-cpp test-python test-install test-newest \
         mutants zoo zoo-live faults accuracy bench plot sanitize wheel lint lint-python lint-cpp format clean
 .PHONY: accuracy-sketch mutants-sketch build-sanitizers fuzz fuzz-trace fuzz-yaml
@@ -84,6 +84,9 @@ $(STACKS)/.installed: requirements/stacks.txt | venv
 
 test-stacks: setup stacks
 	$(BIN)/pytest tests/stacks -m 'sweep or not sweep' $(PYTEST_FLAGS)
+
+test-all: PYTEST_FLAGS += -m 'not install'
+test-all: test
 
 test-python: setup stacks
 	@scripts/install-packages.sh $(PYTHON) test

@@ -1,3 +1,4 @@
+import collections
 import sys
 import textwrap
 from pathlib import Path
@@ -33,6 +34,17 @@ def lab(tmp_path_factory):
 
     with Lab(tmp_path_factory.mktemp("lab")) as lab:
         yield lab
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `sample(n)`, all but every n-th case become part of the sweep."""
+    seen = collections.Counter()
+    for item in items:
+        if mark := item.get_closest_marker("sample"):
+            if seen[item.function] % mark.args[0]:
+                item.add_marker(pytest.mark.sweep)
+            seen[item.function] += 1
 
 
 @pytest.hookimpl(wrapper=True)

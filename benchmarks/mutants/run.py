@@ -108,7 +108,7 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=1, help="how many checks run at a time")
     parser.add_argument("--show", type=int, metavar="SEED", help="check and explain one mutant")
-    for flag in ("--exact", "--sketch"):
+    for flag in ("--exact", "--sketch", "--calibrate"):
         parser.add_argument(
             flag, dest="flags", action="append_const", const=flag, help="pass it to ttrace check"
         )

@@ -18,7 +18,7 @@ SCRIPT, MSPROBE = "The script", "`msprobe compare`"
 
 def _script(dumps: Path) -> timing.Finished:
     folders = [dumps / side / "dump_tensor_data" for side in ("reference", "candidate")]
-    done = timing.run([sys.executable, HERE / "script_compare.py", *folders, CORES])
+    done = timing.run([sys.executable, HERE / "peers/script_compare.py", *folders, CORES])
     if not 0 < max(json.loads(done.output)["errors"]) < ROUND_OFF:
         raise SystemExit(f"error: the exported tensors do not differ by round-off\n{done.output}")
     return done
@@ -64,7 +64,7 @@ def measure(workspace: Workspace) -> None:
     pair, dumps = workspace.pair("large"), workspace.folder / "dumps"
     size = pair.size()
     tables.section("Compare", f"{size / 1e9:.2f} GB of warm BF16 traces in all, {CORES} threads.")
-    timing.run([sys.executable, HERE / "export.py", pair.reference, pair.candidate, dumps])
+    timing.run([sys.executable, HERE / "peers/export.py", pair.reference, pair.candidate, dumps])
     timing.sync(dumps)
     reader = workspace.program("ttrace_read")
     readers = {

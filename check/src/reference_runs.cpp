@@ -141,8 +141,10 @@ const Recording* ReferenceRuns::with_weights() const {
 }
 
 bool ReferenceRuns::sketched_by_size() const {
-  return gate_.sketching == Sketching::if_large && plain_.run.sketching == Sketching::always &&
-         traits_of(plain_.folder).whole_bytes > kLargeStepBytes;
+  if (gate_.sketching != Sketching::if_large || plain_.run.sketching != Sketching::always)
+    return false;
+  const Trace trace(plain_.folder);
+  return trace.open(trace.steps().front()).front().header().fact("asks_for_sketches").empty();
 }
 
 /// A key is the fingerprint, an empty line, and the run's id and the steps that were recorded.

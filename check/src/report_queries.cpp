@@ -46,10 +46,21 @@ bool is_certain(const Report& report) {
 
 bool is_beyond_doubt(const Report& report) {
   constexpr double kFar = 4;
+  constexpr std::int64_t kFewElements = 32;
+  constexpr std::array kPatterns = {Cause::missing_reduction,
+                                    Cause::extra_reduction,
+                                    Cause::scale,
+                                    Cause::zeros,
+                                    Cause::permuted,
+                                    Cause::stale};
   if (report.findings.empty()) return false;
   const Finding& first = report.findings.front();
-  return !first.excess ||
-         (!is_vague(first.cause) && first.excess->value > kFar * first.excess->threshold);
+  if (!first.excess) return true;
+  const auto shown =
+      std::ranges::find(report.compared, first.tensor.value_or(TensorId{}), &ComparedTensor::id);
+  return std::ranges::count(kPatterns, first.cause) > 0 && shown != report.compared.end() &&
+         shown->statistics.count >= kFewElements &&
+         first.excess->value > kFar * first.excess->threshold;
 }
 
 bool drew_same_masks(const Report& report) {

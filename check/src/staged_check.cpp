@@ -108,7 +108,8 @@ void StagedCheck::calibrate() {
   const DType dtype = traits_of(candidate_.folder).prevailing_dtype;
   const int cost = ReferenceRuns::calibration_jobs(*reference_, dtype, Calibration::Mode::plain);
   if (cost > 0) {
-    if (!needs_calibration() || !has_room(cost, Evidence{"no-room-to-calibrate", {{"runs", cost}}}))
+    if (!(request_.always_calibrate || needs_calibration()) ||
+        !has_room(cost, Evidence{"no-room-to-calibrate", {{"runs", cost}}}))
       return;
     print_finding();
   }

@@ -80,6 +80,9 @@ CLI::App* add_check(CLI::App& app, Arguments& a) {
             "Prints the reference's library versions, for reuse");
   check->add_flag("--no-reuse", a.no_reuse, "Record the reference even if one was kept");
   check->add_flag_callback(
+      "--calibrate", [&a] { a.settings["calibrate"] = "true"; },
+      "Measure the reference's round-off, even if that cannot change the verdict");
+  check->add_flag_callback(
       "--no-calibrate", [&a] { a.settings["calibrate"] = "false"; },
       "Run the reference once, and use a priori thresholds");
   check->add_flag_callback(

@@ -49,7 +49,7 @@ class Check:
                 processes end after them, so the rest of it never runs.
             rules: As for `compare`.
             false_alarm_rate: As for `compare`.
-            calibrate: Whether to calibrate the reference, in four more runs, if that can matter.
+            calibrate: Whether to calibrate the reference, which takes four more runs of it.
             timeout: How many seconds one run may take.
             exact: Whether both runs compute on float64 twins, as with `--exact`.
             sketch: Whether both runs store sketches. By default they do if a step is large.

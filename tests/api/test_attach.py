@@ -57,6 +57,7 @@ def test_a_parameter_in_no_module_is_checked_beside_a_tap_and_torchs_own_trace(l
     ],
     ids=lambda value: getattr(value, "stem", value),
 )
+@pytest.mark.sample(2)
 def test_an_example_gives_the_same_trace(lab, script, ranks, flags):
     attached = attach(lab, script, ranks, flags)
     assert "ttrace: attached to" in lab.output

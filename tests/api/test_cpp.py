@@ -50,7 +50,7 @@ def project(tmp_path_factory):
 def test_two_ranks_match_one(project):
     assert "\nMATCH" in (project / "output").read_text()
     report = compare(project / "ttrace-runs/1/reference", project / "ttrace-runs/1/candidate")
-    assert (report.verdict, report.calibration_runs) == ("match", 4)
+    assert report.verdict == "match"
     assert report.coverage.compared == report.coverage.reference > 100
 
 

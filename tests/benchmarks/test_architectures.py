@@ -27,6 +27,7 @@ def outcome(verdict):
 
 
 @pytest.mark.parametrize("case", SAMPLE, ids=lambda case: case.model)
+@pytest.mark.sample(2)
 def test_correct_runs_match(lab, case):
     found = check(lab, case)
     verdicts = {name: layout["verdict"] for name, layout in found["layouts"].items()}

@@ -16,6 +16,7 @@ def rows(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("bench")
     build = ROOT / os.environ.get("BUILD", "build/dev")  # make exports what it was given.
     command = [ROOT / "benchmarks/speed/run.py", "--quick", "--build", build, "--dir", scratch]
+    command += ["--only", *"compare scaling mpi kernel capture small sketch recorded".split()]
     done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert not any(scratch.iterdir())
@@ -54,3 +55,8 @@ def test_only_the_ranks_grow_between_the_pairs_that_scale_them(rows):
 @pytest.mark.parametrize("pair", ["matching", "faulty"])
 def test_mpi_ranks_give_one_report(rows, pair):
     assert rows["MPI"][f"Text and JSON of a {pair} pair"][0] == "identical"
+
+
+def test_a_sketched_step_is_set_beside_a_whole_one(rows):
+    assert float(rows["Sketches"]["Bytes of a whole step over a sketched one's"][0]) > 2
+    assert rows["Recorded traces"]["24 wide norms"][-1].endswith("%")

@@ -74,8 +74,8 @@ class InProcessLauncher final : public Launcher {
             input.numbers[at - (at % kWidth) + k] * weight.numbers[(k * kWidth) + (at % kWidth)];
       }
       if (command == "doubled") value *= 2;
-      if (command == "noisy" && at == 0) value *= 1 + 3e-5;
-      if (run.jitter) value *= 1 + (noise.real() * epsilon(run.jitter->dtype));
+      if (command == "noisy") value *= 1 + (at % 2 == 0 ? 2.2e-6 : -2.2e-6);
+      if (run.jitter) value *= 1 + (2 * noise.real() * epsilon(run.jitter->dtype));
     }
     std::vector tensors = {of_model(Role::input, input), of_layer(Role::weight, weight),
                            of_layer(Role::input, input), of_layer(Role::output, output)};
@@ -115,10 +115,16 @@ class StagedCheckTest : public testing::Test {
   InProcessLauncher launcher;
 };
 
-TEST_F(StagedCheckTest, ACorrectCandidateMatchesAfterFourJitteredRuns) {
+TEST_F(StagedCheckTest, ACandidateFarWithinRoundOffNeedsNoCalibration) {
+  const Report report = only_report(check({"correct"}));
+  EXPECT_EQ(report.verdict, Verdict::match);
+  EXPECT_EQ(launcher.jobs, (Strings{"reference", "candidate"}));
+}
+
+TEST_F(StagedCheckTest, ANoisyCandidateMatchesAfterFourJitteredRuns) {
   testing::internal::CaptureStdout();
   testing::internal::CaptureStderr();
-  const GateReport result = check({"correct"});
+  const GateReport result = check({"noisy"});
   EXPECT_EQ(testing::internal::GetCapturedStdout() + testing::internal::GetCapturedStderr(), "");
   ASSERT_EQ(result.verdict(), Verdict::match) << to_text(result);
   EXPECT_EQ(only_report(result).calibration_runs, 4);
@@ -127,7 +133,7 @@ TEST_F(StagedCheckTest, ACorrectCandidateMatchesAfterFourJitteredRuns) {
   for (int seed = 1; seed <= 4; ++seed)
     EXPECT_EQ(launcher.runs[seed + 1].jitter.value().seed, seed);
   EXPECT_EQ(result.jobs, 6);
-  EXPECT_TRUE(mentions(launcher.progress, "[1/1] correct: calibrating, run 4 of 4\n"));
+  EXPECT_TRUE(mentions(launcher.progress, "noisy: calibrating, run 3 of 4 (job 5 of at least 6)"));
 }
 
 TEST_F(StagedCheckTest, UnrelatedWeightsAreReplacedByTheReferences) {
@@ -143,12 +149,12 @@ TEST_F(StagedCheckTest, AFaultIsIsolatedOnlyOnceEveryCandidateHasItsVerdict) {
   EXPECT_EQ(report.findings.front().module, "layer");
   EXPECT_TRUE(report.isolated);
   EXPECT_EQ(result.candidates[1].report.verdict, Verdict::match);
-  // The second candidate shares the first one's calibration, and isolation has two runs of its own.
-  ASSERT_EQ(launcher.jobs,
-            (Strings{"reference", "candidate", "jittered", "jittered", "jittered", "jittered",
-                     "candidate", "jittered", "jittered", "candidate-isolated", "reference-ops"}));
-  EXPECT_EQ(launcher.runs[9].substitution, Substitution::activations);
-  EXPECT_EQ(launcher.runs[10].ops, std::set<std::string>{"layer"});
+  ASSERT_EQ(launcher.jobs, (Strings{"reference", "candidate", "candidate", "candidate-isolated",
+                                    "reference-ops"}));
+  EXPECT_EQ(launcher.runs[3].substitution, Substitution::activations);
+  EXPECT_EQ(launcher.runs[4].ops, std::set<std::string>{"layer"});
+  EXPECT_LT(launcher.progress.find("found so far: step 0, forward: layer (scale)"),
+            launcher.progress.find("(job 3"));
 }
 
 TEST_F(StagedCheckTest, MaxJobsDropsTheOptionalStagesAndSaysSo) {
@@ -156,8 +162,8 @@ TEST_F(StagedCheckTest, MaxJobsDropsTheOptionalStagesAndSaysSo) {
   const Report report = only_report(check({"doubled"}));
   EXPECT_EQ(report.verdict, Verdict::diverged);
   EXPECT_EQ(launcher.jobs, (Strings{"reference", "candidate"}));
-  EXPECT_TRUE(mentions(to_json(report), "no room for 4 calibration runs"));
   EXPECT_TRUE(mentions(to_json(report), "no room to isolate"));
+  EXPECT_TRUE(mentions(to_json(check({"noisy"})), "no room for 4 calibration runs"));
 }
 
 TEST_F(StagedCheckTest, ACandidateThatFailsDoesNotStopTheOthers) {
@@ -174,11 +180,11 @@ TEST_F(StagedCheckTest, TheReferenceIsReusedUntilAFileThatItDependsOnChanges) {
   write_text(script, "one");
   gate.reference.depends_on = {script};
   gate.reference.versions = "versions";
-  EXPECT_EQ(check({"correct"}).jobs, 6);
+  EXPECT_EQ(check({"noisy"}).jobs, 6);
   EXPECT_EQ(only_report(check({"correct"})).calibration_runs, 4);
   EXPECT_EQ(launcher.jobs, Strings{"candidate"});
   write_text(script, "two");
-  EXPECT_EQ(check({"correct"}).jobs, 6);
+  EXPECT_EQ(check({"noisy"}).jobs, 6);
   EXPECT_TRUE(mentions(launcher.progress, "train.py changed"));
 }
 

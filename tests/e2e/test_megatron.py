@@ -14,6 +14,7 @@ SOFTMAX = ("scale_mask_softmax", "attention_dropout")
 
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("model", [LLAMA, GPT2, "--style llama", "--style gpt2"])
+@pytest.mark.sample(2)
 def test_tensor_parallelism_matches(lab, model, ranks):
     candidate = lab.record(MEGATRON, ranks, f"{model} --tp {ranks}")
     for calibrate in (True, False):
@@ -45,6 +46,7 @@ def test_tensor_parallelism_matches(lab, model, ranks):
         (f"{MOE} --hidden 256 --steps 1 --global-batch 4", 2, "--ep 2"),
     ],
 )
+@pytest.mark.sample(2)
 def test_a_correct_layout_matches(lab, model, ranks, flags):
     lab.versus(MEGATRON, model, ranks, flags).matches()
 
@@ -61,6 +63,7 @@ def test_experts_that_are_sharded_themselves_match(lab):
     lab.compare(reference, routed).matches()
 
 
+@pytest.mark.sweep
 def test_a_sharded_reference_serves(lab):
     reference = lab.reference(MEGATRON, f"{LLAMA} --tp 2", ranks=2)
     lab.compare(reference, lab.record(MEGATRON, 4, f"{LLAMA} --tp 4 --sp")).matches()

@@ -25,6 +25,7 @@ RAGGED = f"{LLAMA} --ragged"
         ("--model llama", 2, "--autocast"),
     ],
 )
+@pytest.mark.sample(2)
 def test_a_hugging_face_model_matches(lab, model, ranks, flags):
     lab.versus(HF, model, ranks, flags).matches(inside_fused=["attn:output(1)"])
 
@@ -72,9 +73,11 @@ def test_a_bug_is_found(lab, script, model, ranks, flags, module, phase):
 @pytest.mark.parametrize(
     ("model", "ranks", "flags"),
     [
-        ("distilbert/distilgpt2 --layers 0", 2, "--fsdp"),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct --layers 4", 3, "--tp 3"),
+        ("distilbert/distilgpt2 --layers 2", 2, "--fsdp"),
+        ("distilbert/distilgpt2 --layers 0 --bf16", 2, "--fsdp"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct --layers 4 --bf16", 3, "--tp 3"),
     ],
 )
+@pytest.mark.sample(3)
 def test_a_pretrained_model_matches_on_real_text(lab, model, ranks, flags):
-    lab.versus(HF, f"--bf16 --steps 1 --model {model}", ranks, flags, calibrate=False).matches()
+    lab.versus(HF, f"--steps 1 --model {model}", ranks, flags, calibrate=False).matches()

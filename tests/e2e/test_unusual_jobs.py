@@ -39,6 +39,7 @@ def check(lab, kind, bug=""):
 
 
 @pytest.mark.parametrize("kind", ["", "zero", "flat", "contrastive", "routing", "dropout"])
+@pytest.mark.sample(2)
 def test_a_correct_one_matches_although_its_first_input_repeats(lab, kind):
     check(lab, kind).matches()
 

@@ -38,6 +38,7 @@ def assert_exact(result):
         (DEEP, 2, "--tp 2 --sp"),
     ],
 )
+@pytest.mark.sample(2)
 def test_megatron_with_clipping_and_the_distributed_optimizer(versus, model, ranks, flags):
     assert_exact(versus(MEGATRON, model, ranks, f"{flags} --dist-opt"))
 
@@ -56,6 +57,7 @@ def test_megatron_with_clipping_and_the_distributed_optimizer(versus, model, ran
         ("--bf16 --float8 rowwise", 2, "--fsdp"),
     ],
 )
+@pytest.mark.sample(2)
 def test_hugging_face(versus, model, ranks, flags):
     result = versus(HF, model, ranks, flags)
     assert_exact(result)

@@ -64,6 +64,7 @@ def test_candidates_in_different_formats_each_get_their_calibration(project):
     project.write("""
         reference: ONE
         narrow: false
+        calibrate: true
         candidates:
           half: TWO --bf16
           full: TWO
@@ -233,6 +234,7 @@ def test_a_reused_reference_brings_its_calibration_and_outlives_its_first_folder
     project.write("""
         reference: {command: ONE --dropout 0.5, depends-on: ttrace.yaml, versions: echo 1}
         candidates: {a: TWO --dropout 0.5}
+        calibrate: true
     """)
     first = project.check()
     assert (first.status, first.report["jobs"]) == (0, 2 + 2 + 4), first.text

@@ -118,6 +118,11 @@ def test_exact(shell, tmp_path):
     assert follow("exact.md", shell, tmp_path)[0].startswith("MATCH")
 
 
+def test_sketches(shell, tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    assert follow("sketches.md", shell, tmp_path)[-1].startswith("MATCH")
+
+
 def test_layouts(shell, lab, tmp_path):
     shutil.copy(TINY, tmp_path / "train.py")
     shutil.copytree(lab.reference(TINY, calibrate=False), tmp_path / "runs/reference")

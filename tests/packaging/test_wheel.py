@@ -52,6 +52,7 @@ def test_bundles_its_own_libraries_but_none_of_torch(wheel, wheel_user):
         assert str(wheel_user.packages) in line
 
 
+@pytest.mark.sweep
 def test_another_torch_gets_one_build_however_many_ask(wheel_user, tmp_path):
     calls = tmp_path / "calls"
     counting = compiler(tmp_path, f'echo call >> {calls}; exec c++ "$@"')

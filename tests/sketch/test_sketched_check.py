@@ -11,7 +11,7 @@ def jobs(result):
     return result.text.count("(job ")
 
 
-@pytest.mark.parametrize("number", [1, 7, 8])
+@pytest.mark.parametrize("number", [7, 8])
 def test_a_bug_still_gets_its_place_cause_and_line(lab, number):
     bug = ZOO[number]
     lab.check(

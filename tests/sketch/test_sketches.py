@@ -104,7 +104,7 @@ def test_sketches_alone_place_a_fault(lab, sketched, fault, module, phase):
 
 def test_swapped_shards_show_through_the_round_off_of_bf16(lab):
     flags = "--bf16 --sketch --width 64"
-    reference = lab.record(JOB, 1, flags)
+    reference = lab.record(JOB, 1, flags, ["--steps", "0:1"])
     lab.compare(reference, lab.record(JOB, 2, flags)).matches()
     swapped = lab.record(JOB, 2, f"{flags} --fault swapped-gradients")
     lab.compare(reference, swapped).blames(DOWN, "gradients")
@@ -146,3 +146,10 @@ def test_named_modules_stay_whole(lab, whole):
         "record", *SKETCH, "--whole", "layer.1", lab.new_path(), "--", *lab.command(JOB)
     )
     assert result.status == 2 and "did you mean 'layers.1'" in result.text, result.text
+
+
+def test_a_huge_calibration_of_junk_is_refused_unparsed(lab):
+    trace = lab.record(JOB, 1, "--sketch --rows 4")
+    (trace / "calibration.json").write_text("[" + "[1]," * 5_000_000 + "1]")
+    result = lab.compare(trace, trace)
+    assert result.status == 2 and "fails its checksum" in result.text, result.text

@@ -85,10 +85,10 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 target = model.layers[1].down.weight
 for _ in range(2):
     x = torch.randn(1, a.rows, a.width)
-    x[0, 0] *= 30  # As the first token of a trained model is.
+    x[0, 0] *= 4  # It comes to outweigh the others, as a trained model's first token does.
     with ttrace.trace(model, optimizer, sketch=a.sketch):
         optimizer.zero_grad()
-        model(x.to(dtype)).float().sin().sum().backward()
+        model(x.to(dtype)).float().square().sum().backward()
         if a.fault == "swapped-gradients":
             target.grad = gathered(target.grad)[1 - rank]
         if a.fault == "one-row":

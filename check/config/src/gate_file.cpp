@@ -23,7 +23,7 @@ std::filesystem::path expand_path(const std::string& text) {
 void apply_to_candidate(Gate::Candidate& candidate, const std::string& key, const std::string& text,
                         const LoadRules& load) {
   if (key == "timeout") candidate.timeout = parse_duration(text);
-  if (key == "calibrate") candidate.calibrate = parse_bool(text);
+  if (key == "calibrate") candidate.always_calibrate = candidate.calibrate = parse_bool(text);
   if (key == "narrow") candidate.narrow = parse_bool(text);
   if (key == "false-alarm-rate") candidate.options.false_alarm_rate = parse_rate(text);
   if (key == "rules") candidate.options.rules = load(expand_path(text));

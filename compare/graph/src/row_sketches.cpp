@@ -150,15 +150,15 @@ double RowSketches::sum() const {
   return total;
 }
 
-bool RowSketches::lines_up() const {
+bool RowSketches::has_cut_rows() const {
   for (const auto& [term, source] : sources_) {
     auto row = source.extent.rows.begin;
     for (const Source::Use& use : source.uses) {
-      if (use.count > 0 && use.count != source.stored_in(row)) return false;
+      if (use.count > 0 && use.count != source.stored_in(row)) return true;
       ++row;
     }
   }
-  return rows_line_up_;
+  return false;
 }
 
 std::optional<RowSketches::Columns> RowSketches::columns() const {

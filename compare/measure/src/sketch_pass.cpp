@@ -98,7 +98,13 @@ ReplicaDifference compare_sketches(const Alignment& alignment,
   const double floor =
       std::max(options.floor, options.element_floor * std::sqrt(static_cast<double>(count)));
   Statistics s = summarize_sketches(rows, squares, form.width, count, options.probe ? 0 : floor);
-  s.misaligned = !ours.lines_up() || !theirs.lines_up();
+  if (!ours.lines_up() || !theirs.lines_up()) {
+    s.misaligned = true;
+    s.error = INFINITY;
+    s.angle = 1;
+    return {s};
+  }
+  s.misaligned = ours.has_cut_rows() || theirs.has_cut_rows();
   if (options.probe || overlaps.empty()) return {s};
 
   // A weight that is only in another order has exactly the reference's norm.

@@ -54,4 +54,4 @@ class Selection:
             for kind, listed in patterns.items()
             for pattern in listed
         }
-        return facts | {"level": self._level}
+        return facts | {"level": self._level} | ({"asks_for_sketches": "1"} if self._sketch else {})

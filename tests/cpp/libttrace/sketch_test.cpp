@@ -2,9 +2,6 @@
 
 #include <gtest/gtest.h>
 
-#include <cmath>
-#include <numeric>
-
 #include "instruction_sets.h"
 #include "random.h"
 #include "ttrace/error.h"
@@ -32,12 +29,13 @@ void expect_folds_as_a_loop_does(DType dtype, std::size_t size) {
   EXPECT_NEAR(run.squares, expected.squares, 1e-10);
 }
 
-TEST(Sketch, EveryInstructionSetFoldsAsALoopDoes) {
-  on_each_instruction_set([] {
-    for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
-      for (const std::size_t size : {1, 7, 8, 64, 1029}) expect_folds_as_a_loop_does(dtype, size);
-    }
-  });
+class FoldKernel : public OnInstructionSet {};
+INSTANTIATE_TEST_SUITE_P(, FoldKernel, instruction_sets(), instruction_set_name);
+
+TEST_P(FoldKernel, FoldsAsALoopDoes) {
+  for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
+    for (const std::size_t size : {1, 7, 8, 64, 1029}) expect_folds_as_a_loop_does(dtype, size);
+  }
 }
 
 TEST(Sketch, AFoldMovesWithItsColumns) {

@@ -26,6 +26,7 @@ struct Gate {
     std::string command;
     Duration timeout = kDefaultTimeout;
     bool calibrate = true;
+    bool always_calibrate = false;  ///< Even where that cannot change the verdict.
     bool narrow = true;  ///< After a divergence, isolate the modules and look for the op.
     CompareOptions options;
   };

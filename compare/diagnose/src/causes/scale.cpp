@@ -103,6 +103,9 @@ std::optional<Explanation> test_scale(const Symptom& symptom) {
       symptom.s.count < 2 || std::abs(factor - 1) < symptom.comparison.tolerance.gain / 2) {
     return std::nullopt;
   }
+  // Any one number is a multiple of another.
+  if (symptom.s.sketch_width > 0 && symptom.s.effective_rows * symptom.s.sketch_width < 4)
+    return std::nullopt;
   if (varies_by_row(symptom.s, symptom.comparison.tolerance)) return std::nullopt;
   TensorPair rescaled = symptom.pair;
   rescaled.options.scale /= factor;

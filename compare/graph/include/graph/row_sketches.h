@@ -49,9 +49,12 @@ class RowSketches {
   /// Of all elements of the shards that were added.
   [[nodiscard]] double sum() const;
 
-  /// Whether each row of a sketched shard has gone into one row here, with all its columns. If not,
-  /// it still counts in full, which is right only if what was left out is zero.
-  [[nodiscard]] bool lines_up() const;
+  /// Whether each row of a sketched shard has gone into one row here, at columns that its sketch
+  /// can be moved to. If not, the numbers mean nothing.
+  [[nodiscard]] bool lines_up() const { return rows_line_up_; }
+  /// Whether a part of such a row was left out. It still counts in full, which is right only if
+  /// that part is zero, as masked padding is.
+  [[nodiscard]] bool has_cut_rows() const;
   /// Nothing if some rows of a sketched shard were left out, or its blocks are not those here.
   [[nodiscard]] std::optional<Columns> columns() const;
 
