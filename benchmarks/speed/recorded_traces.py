@@ -24,14 +24,16 @@ GROWTHS = {
     "tokens, with experts": "experts layers=1 width=32 tokens={}00",
 }
 SMALL = 40
+ROUND_OFF = 0.003
+ORDER_ONLY = 1e-9  # It changes no value, where round-off would add up over hundreds of layers.
 
 
-def _record(workspace: Workspace, arguments: str) -> tuple[Pair, float]:
-    """Two runs that differ by round-off, and the seconds of the first one's traced step."""
+def _record(workspace: Workspace, arguments: str, noise: float) -> tuple[Pair, float]:
+    """Two runs, of which the second has the noise, and the seconds of the first one's traced step."""
     shape, *sizes = arguments.split() + QUICK.split() * workspace.quick
     pair = Pair(workspace.folder / "recorded/one", workspace.folder / "recorded/two", 0)
     shutil.rmtree(pair.reference.parent, ignore_errors=True)
-    runs = ((pair.reference, 0), (pair.candidate, 0.003))
+    runs = ((pair.reference, 0), (pair.candidate, noise))
     with ThreadPoolExecutor(min(CORES, 2)) as pool:
         done = list(pool.map(timing.run, ([sys.executable, JOB, shape, *r, *sizes] for r in runs)))
     timing.sync(workspace.folder)
@@ -42,7 +44,7 @@ def measure_shapes(workspace: Workspace) -> None:
     tables.section("Recorded traces", f"`ttrace compare` on one warm BF16 step, {CORES} threads.")
     rows = []
     for name in list(SHAPES)[: 1 if workspace.quick else None]:
-        pair, _ = _record(workspace, SHAPES[name])
+        pair, _ = _record(workspace, SHAPES[name], ROUND_OFF)
         read = [workspace.program("ttrace_read"), "mmap", CORES, *pair.files()]
         jobs = {"compare": pair.compare, "read": functools.partial(timing.run, read)}
         timing.alternate(jobs, 1)
@@ -57,7 +59,7 @@ def measure_growth(workspace: Workspace) -> None:
     tables.section("Growth", "How many times as long a step of ten times the size takes.")
 
     def seconds(arguments: str) -> tuple[float, float]:
-        pair, step = _record(workspace, arguments)
+        pair, step = _record(workspace, arguments, ORDER_ONLY)
         return step, timing.median(timing.alternate({0: pair.compare}, workspace.repeats)[0])
 
     rows = []

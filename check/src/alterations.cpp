@@ -123,6 +123,7 @@ void StagedCheck::alter_runs(const Alterations& alterations) {
     report_ = before;
     reference_ = reference;
     candidate_ = candidate;
+    candidate_.overwrite = true;  // Its next recording may have the name of this one.
     return;
   }
   if (alterations.loads_weights) {

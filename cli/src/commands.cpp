@@ -99,7 +99,7 @@ int run_record(const Arguments& arguments) {
   for (const std::string& module : arguments.ops)
     recording.run.ops.insert(module == "<model>" ? "" : module);
   for (const std::string& module : arguments.whole)
-    recording.run.whole.insert({module == "<model>" ? "" : module, module + ".*"});
+    recording.run.whole.insert({module == "<model>" ? "*" : module, module + ".*"});
   RecordOptions options = arguments.record;
   options.reference = arguments.isolate.empty() ? arguments.routing : arguments.isolate;
   if (!arguments.routing.empty()) options.substitution = Substitution::routing;

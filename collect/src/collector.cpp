@@ -87,6 +87,31 @@ void set_dtype_and_shape(Record& record, at::IntArrayRef sizes, at::ScalarType t
   if (record.flat) record.flat = Slice{2 * record.flat->begin, 2 * record.flat->end};
 }
 
+std::string why_not_copied(const std::exception& failure) {
+  const std::string_view what = failure.what();
+  return std::string("it could not be copied: ").append(what.substr(0, what.find('\n')));
+}
+
+void add_as_missing(Sink& sink, Record record) {
+  record.shape.clear();
+  record.flat.reset();
+  record.sketch = {};
+  sink.add(std::move(record), {});
+}
+
+/// A queued tensor is stored during a later one's call, which must not get its failure.
+CopyQueue::Deliver delivery_to(std::shared_ptr<Sink> sink, Record record) {
+  return [sink = std::move(sink), record = std::move(record)](auto on_host) mutable {
+    try {
+      if (!record.sketch) return sink->add(record, bytes_of(on_host.front()));
+      sink->add(record, {finish_sketch(record, on_host).data()});
+    } catch (const std::exception& failure) {
+      record.missing = why_not_copied(failure);
+      add_as_missing(*sink, record);
+    }
+  };
+}
+
 double relative_error(const at::Tensor& from, const at::Tensor& to, DType dtype) {
   const auto values = [&](const at::Tensor& host) {
     return Values{static_cast<const std::byte*>(host.const_data_ptr()), dtype};
@@ -142,32 +167,22 @@ void Collector::add_with(Record record, const LocalTensor& local, Store store) {
     if (record.missing.empty()) store(sink, record);
     if (record.missing.empty()) return;
   } catch (const std::exception& failure) {
-    const std::string_view what = failure.what();
-    record.missing =
-        std::string("it could not be copied: ").append(what.substr(0, what.find('\n')));
+    record.missing = why_not_copied(failure);
   }
-  record.shape.clear();
-  record.flat.reset();
-  record.sketch = {};
-  copies_.push({}, [sink, record](auto) { sink->add(record, {}); });
+  copies_.push({}, [sink, record](auto) { add_as_missing(*sink, record); });
 }
 
 void Collector::store_whole(const std::shared_ptr<Sink>& sink, const Record& record,
                             const at::Tensor& values) {
-  // A queued tensor needs a copy on its own device, so a large one is read where it lies.
-  if ((!values.is_cuda() && copies_.empty()) || record.bytes() > CopyQueue::kMaxBytes) {
-    copies_.flush();
-    return sink->add(record, bytes_of(values));
+  // A queued tensor needs a copy on its own device. Without room for one, it is read where it lies.
+  if ((values.is_cuda() || !copies_.empty()) && record.bytes() <= CopyQueue::kMaxBytes) {
+    try {
+      return copies_.push({values.clone(at::MemoryFormat::Contiguous)}, delivery_to(sink, record));
+    } catch (const c10::OutOfMemoryError&) {  // NOLINT(bugprone-empty-catch)
+    }
   }
-  copies_.push({values.clone(at::MemoryFormat::Contiguous)},
-               [sink, record](auto on_host) { sink->add(record, bytes_of(on_host.front())); });
-}
-
-void Collector::store_sketch(const std::shared_ptr<Sink>& sink, const Record& record,
-                             std::vector<at::Tensor> sums) {
-  copies_.push(std::move(sums), [sink, record](auto on_host) {
-    sink->add(record, {finish_sketch(record, on_host).data()});
-  });
+  copies_.flush();
+  sink->add(record, bytes_of(values));
 }
 
 void Collector::add(Record record, const LocalTensor& local, const at::Tensor& substitute,
@@ -187,7 +202,7 @@ void Collector::add(Record record, const LocalTensor& local, const at::Tensor& s
     }
     if (keep != Keep::whole && !values.is_complex()) filled.sketch = policy_.form_of(filled);
     if (!filled.sketch) return store_whole(sink, filled, values);
-    store_sketch(sink, filled, sum_for_sketch(filled, values));
+    copies_.push(sum_for_sketch(filled, values), delivery_to(sink, filled));
   });
 }
 
@@ -249,7 +264,8 @@ void Collector::add_update(Record record, Snapshot before, const LocalTensor& af
     const auto sums = filled.sketch ? sum_for_sketch(filled, values) : std::vector<at::Tensor>();
     const auto wide = c10::promoteTypes(old.parts.front().scalar_type(), at::kFloat);
     filled.dtype = dtype_of(c10::toRealValueType(wide)).value_or(DType::f32);
-    if (filled.sketch) return store_sketch(sink, filled, subtract_sums(sums, old.parts, wide));
+    if (filled.sketch)
+      return copies_.push(subtract_sums(sums, old.parts, wide), delivery_to(sink, filled));
     if (old.record.bytes() <= kSmallSnapshotBytes)
       return store_whole(sink, filled, values.to(wide).sub(old.parts.front()));
     copies_.flush();

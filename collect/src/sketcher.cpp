@@ -36,7 +36,6 @@ at::Tensor take_samples(const at::Tensor& tensor, std::int64_t count) {
 void sum_with_kernel(const Record& record, const SketchExtent& extent, const at::Tensor& tensor,
                      std::span<const at::Tensor> sums) {
   const Values values{static_cast<const std::byte*>(tensor.const_data_ptr()), record.dtype};
-  const FoldOptions options{.has_masks = may_hold_masks(record.id.role)};
   const Slice range = record.stored();
   const auto columns = as_span(sums[kColumns]);
   auto fold = as_span(sums[kFolds]).begin();
@@ -45,9 +44,10 @@ void sum_with_kernel(const Record& record, const SketchExtent& extent, const at:
     const auto begin = std::max(row * extent.row_length, range.begin);
     const auto end = std::min((row + 1) * extent.row_length, range.end);
     const auto column = begin % extent.row_length;
+    const FoldOptions options{row_sign(record.id.role, row), may_hold_masks(record.id.role)};
     const FoldedRun run =
         fold_values(values.at(begin - range.begin), options, columns.subspan(column, end - begin));
-    fold = std::ranges::copy(shifted(run.fold, column), fold).out;
+    for (const double sum : shifted(run.fold, column)) *fold++ = options.weight * sum;
     *squares++ = run.squares;
   }
 }
@@ -71,7 +71,9 @@ void sum_with_ops(const Record& record, const SketchExtent& extent, const at::Te
     piece = piece.view({rows, length});
     if (may_hold_masks(record.id.role) && is_floating(dtype) && size_of(dtype) > 1)
       piece.masked_fill_(piece.le(-largest(dtype)), 0);
-    sums[kColumns].add_(piece.sum(0));
+    for (const std::int64_t first : {0, 1})
+      sums[kColumns].add_(piece.slice(0, first, rows, 2).sum(0),
+                          row_sign(record.id.role, row + first));
     sums[kSquares].narrow(0, row - extent.rows.begin, rows).copy_(piece.square().sum(1));
     if (length % kFoldLength != 0)
       piece = at::constant_pad_nd(piece, {0, kFoldLength - (length % kFoldLength)});

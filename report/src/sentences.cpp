@@ -150,7 +150,7 @@ constexpr Sentence kSentences[] = {
     {"other-samples", "the two runs' samples differ"},
     {"no-layout", "no layout makes the candidate's shards of {candidate} into the reference's {reference}"},
     {"no-overlap", "none of its elements lines up"},
-    {"misaligned-sketches", "the two runs' sketches of it cover other columns; record its module with --whole"},
+    {"misaligned-sketches", "the two runs' sketches of it cover other columns; `ttrace record --whole` or `ttrace check --no-sketch` would compare it"},
     {"cut-short", "the candidate lacks a part of it, which no gradient shows to be padding"},
     {"input-not-aligned", "its input could not be lined up"},
     {"other-mask", "the two runs drew different masks"},

@@ -54,7 +54,7 @@ std::string to_text(const Inventory& inventory, bool with_items) {
     text += printable(name + " " + version) + "\n";
   if (!with_items) return text;
   if (std::ranges::any_of(inventory.items, [](const auto& item) { return !item.parts.empty(); }) ||
-      inventory.items.size() == 1) {
+      (!inventory.items.empty() && inventory.items.size() <= inventory.steps.size())) {
     for (const auto& item : inventory.items) text += "\n" + statistics_text(item);
     return text;
   }

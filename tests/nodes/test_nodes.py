@@ -49,7 +49,7 @@ def test_a_job_on_two_nodes_matches(lab, nodes):
 
 def test_a_node_that_cannot_see_the_folder_is_named(nodes, tmp_path):
     command = on_two_nodes(nodes, f"mount -t tmpfs none {tmp_path}")
-    result = ttrace("record", "--timeout", "5m", tmp_path / "trace", "--", "sh", "-c", command)
+    result = ttrace("record", "--timeout", "5m", f"{tmp_path}/./trace", "--", "sh", "-c", command)
     assert result.status == 2 and "exited with status 1" in result.text, result.text
     # The other node learns of it, and so does not wait.
     assert "rank 1: the node node1 cannot see the trace's folder" in result.text, result.text

@@ -34,7 +34,7 @@ def stored_numbers(folder, module, role):
     row = index[(index["module"] == module.encode()) & (index["role"] == role.encode())][0]
     _, width, samples = map(int, row["sketch"].split())
     *rows, length = json.loads(row["shape"])
-    counts = np.cumsum([np.prod(rows) * width, length // 8, 8, 1])
+    counts = np.cumsum([np.prod(rows) * width, length // 8, 8, 1, 1])
     numbers = np.fromfile(path, "<f4", counts[-1], offset=row["offset"] + 4 * samples)
     return width, *np.split(numbers, counts[:-1])
 
@@ -50,13 +50,15 @@ def stored_numbers(folder, module, role):
 def test_a_sketch_holds_what_the_manual_says(whole, sketched, module, role, name, width):
     values = api.open(whole).numpy(name).astype(np.float64)
     blocks = values.reshape(-1, values.shape[-1] // 8, 8)
-    stored_width, rows, columns, fold, norm = stored_numbers(sketched, module, role)
+    stored_width, rows, columns, fold, total, norm = stored_numbers(sketched, module, role)
     assert stored_width == width
     expected = blocks.sum(1) @ PATTERN if width == 1 else blocks.sum(1).ravel()
+    signs = 1 if role == "output" else np.resize([1, -1], (len(blocks), 1, 1))
+    assert total == pytest.approx(values.sum(), rel=1e-6)
     for stored, wanted in (
         (rows, expected),
-        (columns, blocks.sum(0) @ PATTERN),
-        (fold, blocks.sum((0, 1))),
+        (columns, (signs * blocks).sum(0) @ PATTERN),
+        (fold, (signs * blocks).sum((0, 1))),
     ):
         assert np.linalg.norm(stored - wanted) < 1e-6 * np.linalg.norm(wanted)
     # An update is the difference of two sketches, and has only an estimate of its norm.
@@ -110,6 +112,19 @@ def test_swapped_shards_show_through_the_round_off_of_bf16(lab):
     lab.compare(reference, swapped).blames(DOWN, "gradients")
 
 
+def test_swapped_shards_show_where_a_gradients_rows_add_up_to_zero(lab):
+    reference = lab.record(JOB, 1, "--sketch --centred", ["--steps", "0:1"])
+    swapped = lab.record(JOB, 2, "--sketch --centred --fault swapped-gradients")
+    lab.compare(reference, swapped).blames(DOWN, "gradients")
+
+
+def test_sketches_that_do_not_line_up_are_no_finding_and_check_looks_past_them(lab):
+    flags = "--sketch --width 320 --hidden 65 --rows 8"  # Shards of 33 and 32 columns.
+    result = lab.compare(lab.record(JOB, 1, flags), lab.record(JOB, 2, flags))
+    assert result.status == 2 and "cover other columns" in result.text, result.text
+    assert lab.check(lab.command(JOB, 1, flags), lab.command(JOB, 2, flags)).status == 0
+
+
 def test_a_live_check_takes_sketches(lab, sketched):
     lab.live(sketched, JOB, 2, "--sketch").matches()
     lab.live(sketched, JOB, 2, "--sketch --fault one-row").blames(DOWN, "gradients")
@@ -139,7 +154,7 @@ def test_what_needs_whole_tensors_says_how_to_get_them(lab, sketched):
 
 
 def test_named_modules_stay_whole(lab, whole):
-    mixed = api.open(lab.record(JOB, 1, "", [*SKETCH, "--whole", "layers.1", "--keep-weights"]))
+    mixed = api.open(lab.record(JOB, 1, "", [*SKETCH, "--whole", "layers", "--keep-weights"]))
     for name in (f"{DOWN}:output", "head.weight:weight"):
         assert mixed.tensor(name).equal(api.open(whole).tensor(name))
     result = ttrace(

@@ -10,12 +10,14 @@ from torch import nn
 import ttrace
 
 parser = argparse.ArgumentParser()
-for name, default in {"rows": 320, "width": 128, "classes": 64}.items():
+for name, default in {"rows": 320, "width": 128, "hidden": 256, "classes": 64}.items():
     parser.add_argument(f"--{name}", type=int, default=default)
 parser.add_argument("--fault", default="")
+parser.add_argument("--centred", action="store_true")
 parser.add_argument("--bf16", action="store_true")
 parser.add_argument("--sketch", action="store_true")
 a = parser.parse_args()
+GATED = a.hidden % 2 == 0  # Fused parts cannot be cut unevenly.
 torch.set_num_threads(1)
 rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 if ranks > 1:
@@ -60,11 +62,11 @@ class Linear(nn.Module):
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up = Linear(a.width, 4 * a.width, cut=0, fused=2)
-        self.down = Linear(2 * a.width, a.width, cut=1)
+        self.up = Linear(a.width, (1 + GATED) * a.hidden, cut=0, fused=1 + GATED)
+        self.down = Linear(a.hidden, a.width, cut=1)
 
     def forward(self, x):
-        gate, value = self.up(x).chunk(2, -1)
+        gate, value = self.up(x).chunk(2, -1) if GATED else (self.up(x), 1)
         return x + self.down(nn.functional.silu(gate) * value)
 
 
@@ -75,7 +77,8 @@ class Model(nn.Module):
         self.head = Linear(a.width, a.classes, cut=0)
 
     def forward(self, x):
-        return self.head(self.layers(x))
+        x = self.layers(x)
+        return self.head(x - x.mean(-1, keepdim=True) if a.centred else x)
 
 
 torch.manual_seed(0)

@@ -32,9 +32,9 @@ void expect_whole_modules(const Recording& recording) {
   traits.modules.merge(traits.owners);
   for (const std::string& pattern : recording.run.whole) {
     const auto is_named = [&](const std::string& module) {
-      return module == pattern || matches(pattern, module);
+      return module == pattern || covers(pattern, module);
     };
-    if (pattern.ends_with(".*") || std::ranges::any_of(traits.modules, is_named)) continue;
+    if (pattern.ends_with('*') || std::ranges::any_of(traits.modules, is_named)) continue;
     const auto close = closest_name(pattern, {traits.modules.begin(), traits.modules.end()});
     throw Error(
         fmt::format("--whole names '{}', but the model has no such module", pattern),
@@ -81,8 +81,9 @@ void record_trace(Recording recording, const RecordOptions& options, Launcher& l
       recording.run.exact |= run->exact;
     }
   }
-  if (recording.run.sketching == Sketching::always &&
-      (options.calibrate_isolation || options.substitution == Substitution::activations)) {
+  const bool isolates = options.substitution == Substitution::activations;
+  if ((recording.run.sketching == Sketching::always && (options.calibrate_isolation || isolates)) ||
+      (isolates && traits_of(options.reference).has_sketches)) {
     throw Error("a run in isolation needs whole tensors, and not sketches", {},
                 "record both runs without --sketch");
   }

@@ -103,8 +103,6 @@ class Collector {
   void add_with(Record record, const LocalTensor& local, Store store);
   void store_whole(const std::shared_ptr<Sink>& sink, const Record& record,
                    const at::Tensor& values);
-  void store_sketch(const std::shared_ptr<Sink>& sink, const Record& record,
-                    std::vector<at::Tensor> sums);
 
   /// The tensor itself, or in exact mode its twin, whose dtypes then go into the record.
   [[nodiscard]] at::Tensor stored_values(Record& record, const at::Tensor& tensor) const;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 namespace ttrace {
 
@@ -31,6 +30,7 @@ RowSketches::Source::Source(const Shard& shard, double factor)
       extent(shard.record->sketch_extent()),
       range(shard.record->range),
       weight(factor),
+      role(shard.record->id.role),
       uses(sketch.squares.size()),
       blocks(sketch.blocks.size(), -1),
       unplaced_blocks(std::ssize(blocks)) {}
@@ -64,12 +64,14 @@ void RowSketches::add(const ShardSum& sum, double scale, std::size_t part, std::
     for (std::int64_t done = 0, count = 0; done < size; done += count) {
       const auto column = (index + done) % lengths_[part];
       const auto at = local + done;
+      const Place place{row_of(part, index + done), column,
+                        row_sign(term.shard.record->id.role, (index + done) / lengths_[part])};
       count = std::min(size - done, lengths_[part] - column);
       if (source != nullptr) {
         count = std::min(count, source->extent.row_length - (at % source->extent.row_length));
-        add_sketched(*source, row_of(part, index + done), column, {at, at + count});
+        add_sketched(*source, place, {at, at + count});
       } else {
-        add_whole(term.shard, weight, row_of(part, index + done), column, {at, at + count});
+        add_whole(term.shard, weight, place, {at, at + count});
       }
     }
   }
@@ -93,21 +95,28 @@ void RowSketches::add_fold(std::size_t row, const Fold& fold) {
   for (std::size_t i = 0; i < width_; ++i) numbers_[(row * width_) + i] += fold.at(i);
 }
 
-void RowSketches::add_whole(const Shard& shard, double weight, std::size_t row, std::int64_t column,
-                            Slice local) {
+void RowSketches::add_whole(const Shard& shard, double weight, Place place, Slice local) {
+  const auto [row, column, sign] = place;
   announce_read(local.size() * static_cast<std::int64_t>(size_of(shard.record->dtype)));
-  const FoldedRun run =
-      fold_values(shard.at(local.begin), {weight, may_hold_masks(shard.record->id.role)},
+  FoldedRun run =
+      fold_values(shard.at(local.begin), {sign * weight, may_hold_masks(shard.record->id.role)},
                   std::span(whole_columns_).subspan(column, local.size()));
+  for (double& sum : run.fold) sum_ += sum *= sign;
   add_fold(row, shifted(run.fold, column));
   squares_[row] += run.squares;
 }
 
-void RowSketches::add_sketched(Source& source, std::size_t row, std::int64_t column, Slice local) {
+void RowSketches::add_sketched(Source& source, Place place, Slice local) {
+  const auto [row, column, sign] = place;
   const SketchExtent& extent = source.extent;
   const auto own_column = local.begin % extent.row_length;
   const auto shift = (((column - own_column) % kFoldLength) + kFoldLength) % kFoldLength;
-  blocks_line_up_ = blocks_line_up_ && shift == 0;
+  const double relative_sign = sign * row_sign(source.role, local.begin / extent.row_length);
+  if (source.sign == 0) {
+    source.sign = relative_sign;
+    sum_ += source.weight * source.sketch.sum;
+  }
+  blocks_line_up_ = blocks_line_up_ && shift == 0 && source.sign == relative_sign;
   for (auto block = own_column / kFoldLength;
        source.unplaced_blocks > 0 && block * kFoldLength < own_column + local.size(); ++block) {
     if (source.blocks[block] >= 0 || shift != 0) continue;
@@ -143,13 +152,6 @@ void RowSketches::add_sketched(Source& source, std::size_t row, std::int64_t col
       (16 * epsilon(DType::f64) * std::sqrt(squares * static_cast<double>(extent.row_length)));
 }
 
-double RowSketches::sum() const {
-  double total = std::reduce(whole_columns_.begin(), whole_columns_.end());
-  for (const auto& [term, source] : sources_)
-    total += source.weight * std::reduce(source.sketch.fold.begin(), source.sketch.fold.end());
-  return total;
-}
-
 bool RowSketches::has_cut_rows() const {
   for (const auto& [term, source] : sources_) {
     auto row = source.extent.rows.begin;
@@ -170,12 +172,13 @@ std::optional<RowSketches::Columns> RowSketches::columns() const {
     if (std::ranges::count(source.uses, 0, &Source::Use::count) > 0 ||
         (source.uses.size() > 1 && source.uses[0].row == source.uses[1].row))
       return std::nullopt;
+    const double weight = source.sign * source.weight;
     for (std::size_t block = 0; block < source.blocks.size(); ++block) {
       if (source.blocks[block] >= 0)
-        columns.blocks.at(source.blocks[block]) += source.weight * source.sketch.blocks[block];
+        columns.blocks.at(source.blocks[block]) += weight * source.sketch.blocks[block];
     }
     for (std::size_t i = 0; i < columns.fold.size(); ++i)
-      columns.fold.at(i) += source.weight * source.sketch.fold.at(i);
+      columns.fold.at(i) += weight * source.sketch.fold.at(i);
   }
   return columns;
 }

@@ -99,10 +99,9 @@ bool is_constant(Executor& executor, const Tensor& tensor) {
   for (const Shard& shard : tensor.shards) {
     if (!shard.record->sketch) continue;
     const Sketch sketch = shard.sketch();
-    const double sum = std::reduce(sketch.fold.begin(), sketch.fold.end());
     const double squares = std::reduce(sketch.squares.begin(), sketch.squares.end());
     const auto count = static_cast<double>(shard.record->range.size());
-    if (!(count * squares <= (1 + kConstantSketch) * sum * sum)) return false;
+    if (!(count * squares <= (1 + kConstantSketch) * sketch.sum * sketch.sum)) return false;
   }
   return holds_throughout(
       executor, tensor.shards, SketchPart::samples, [](Values values, std::int64_t count) {

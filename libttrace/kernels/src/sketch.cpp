@@ -78,6 +78,7 @@ std::vector<std::byte> encode_sketch(const SketchExtent& extent, const ShardSums
   const Fold fold =
       add_blocks(sums.columns, std::span(numbers).last(static_cast<std::size_t>(extent.blocks())));
   numbers.insert(numbers.end(), fold.begin(), fold.end());
+  numbers.push_back(std::reduce(sums.folds.begin(), sums.folds.end()));
   double total = 0;
   for (const double row : squares) total += std::isfinite(row) ? row : 0;
   numbers.push_back(std::sqrt(total));
@@ -93,8 +94,8 @@ Sketch::Sketch(const SketchExtent& extent, const std::byte* bytes)
       blocks(static_cast<std::size_t>(extent.blocks())) {
   double norm = 0;
   Values next{bytes + extent.numbers_offset(), extent.number_dtype};
-  for (const std::span<double> part :
-       {std::span(rows), std::span(blocks), std::span<double>(fold), std::span(&norm, 1)}) {
+  for (const std::span<double> part : {std::span(rows), std::span(blocks), std::span<double>(fold),
+                                       std::span(&sum, 1), std::span(&norm, 1)}) {
     widen(next, part);
     next = next.at(std::ssize(part));
   }

@@ -68,7 +68,8 @@ def open_session(folder: Path, steps: str | None) -> Session:
                 begin, session.last_end = prepared.steps.begin, prepared.steps.end
                 prepared.steps = capture.parse_steps(f"{begin}:{begin + prepared.learning_steps}")
             return session
-        if os.environ.get("TTRACE_DIR") == f"{folder}/.":  # As a ttrace command writes it.
+        named = os.environ.get("TTRACE_DIR", "")
+        if named.endswith("/.") and Path(named) == folder:  # As a ttrace command writes it.
             session.unshared = True
             raise _unshared_folder(folder)
         session.run.id = rendezvous.set_if_absent(f"{session.key_prefix}/run", capture.new_run_id())

@@ -47,7 +47,7 @@ CheckResult find_missing(const CheckInput& in, Role role, Phase phase) {
     if (id.role != role || result.status != Status::missing || !result.tensor().missing().empty())
       continue;
     if (const Tensor* other = result.pair.candidate) {
-      if (other->missing().empty())
+      if (other->missing().empty() && result.reason.kind != "misaligned-sketches")
         add(id, Cause::structure, Evidence{"other-shape", {{"reason", result.reason}}});
     } else if (in.candidate.find(id, Role::weight) != nullptr) {
       add(id, Cause::never_ran,

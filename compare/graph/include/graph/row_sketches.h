@@ -46,8 +46,8 @@ class RowSketches {
   [[nodiscard]] double squares(std::size_t row) const { return squares_[row]; }
   /// How far off the sketch's own round-off may have left a row's numbers.
   [[nodiscard]] double round_off(std::size_t row) const { return round_off_[row]; }
-  /// Of all elements of the shards that were added.
-  [[nodiscard]] double sum() const;
+  /// Of all elements that were added, and all others of a sketched shard.
+  [[nodiscard]] double sum() const { return sum_; }
 
   /// Whether each row of a sketched shard has gone into one row here, at columns that its sketch
   /// can be moved to. If not, the numbers mean nothing.
@@ -74,15 +74,23 @@ class RowSketches {
     SketchExtent extent;
     Slice range;
     double weight;
+    Role role;
+    double sign = 0;  ///< Turns its rows' signs into those here. 0 until a row has been added.
     std::vector<Use> uses;
     std::vector<std::int64_t> blocks;  ///< -1 if it is not known yet.
     std::int64_t unplaced_blocks;
   };
 
+  /// Where a piece begins here.
+  struct Place {
+    std::size_t row;
+    std::int64_t column;
+    double sign;
+  };
+
   void add_fold(std::size_t row, const Fold& fold);
-  void add_whole(const Shard& shard, double weight, std::size_t row, std::int64_t column,
-                 Slice local);
-  void add_sketched(Source& source, std::size_t row, std::int64_t column, Slice local);
+  void add_whole(const Shard& shard, double weight, Place place, Slice local);
+  void add_sketched(Source& source, Place place, Slice local);
 
   std::size_t width_;
   std::vector<std::int64_t> lengths_;
@@ -92,6 +100,7 @@ class RowSketches {
   std::vector<double> round_off_;
   std::vector<double> whole_columns_;  ///< The sums of the shards that are whole.
   std::map<const Term*, Source> sources_;
+  double sum_ = 0;
   bool rows_line_up_ = true;
   bool blocks_line_up_ = true;
 };

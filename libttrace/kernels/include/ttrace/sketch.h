@@ -51,8 +51,9 @@ struct Sketch {
 
   std::vector<double> rows;     ///< `SketchForm::width` numbers for each.
   std::vector<double> squares;  ///< Of each row, within a fifth. Their sum is exact.
-  std::vector<double> blocks;   ///< Of the sums of the columns.
+  std::vector<double> blocks;   ///< Of the sums of the columns; see `row_sign`.
   Fold fold = {};               ///< Of the same sums.
+  double sum = 0;               ///< Of all elements.
 };
 
 }  // namespace ttrace

@@ -34,8 +34,15 @@ struct SketchForm {
   return role == Role::input || role == Role::output || role == Role::buffer;
 }
 
+/// A row's factor in the sums of the columns. A parameter's rows alternate, because those of a
+/// gradient often add up to zero. An activation's cannot, as its rows come in any order.
+[[nodiscard]] constexpr double row_sign(Role role, std::int64_t row) {
+  return is_activation(role) || row % 2 == 0 ? 1 : -1;
+}
+
 /// The parts of a stored sketch. They lie in this order: the samples, the numbers, and a byte for
-/// each row's norm. The numbers are those of the rows, of the blocks, the total fold, and the norm.
+/// each row's norm. The numbers are those of the rows, of the blocks and their fold, the sum and
+/// the norm.
 struct SketchExtent {
   SketchExtent(SketchForm sketch, DType dtype, const Shape& shape, Slice range);
 
@@ -47,7 +54,7 @@ struct SketchExtent {
 
   [[nodiscard]] std::int64_t row_numbers() const { return rows.size() * form.width; }
   [[nodiscard]] std::int64_t blocks() const { return (row_length + kFoldLength - 1) / kFoldLength; }
-  [[nodiscard]] std::int64_t numbers() const { return row_numbers() + blocks() + kFoldLength + 1; }
+  [[nodiscard]] std::int64_t numbers() const { return row_numbers() + blocks() + kFoldLength + 2; }
   [[nodiscard]] std::int64_t numbers_offset() const {
     return form.samples * static_cast<std::int64_t>(size_of(sample_dtype));
   }
