@@ -2,8 +2,9 @@
 
 import functools
 import shutil
+import statistics
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import tables
 import timing
@@ -28,23 +29,27 @@ ROUND_OFF = 0.003
 ORDER_ONLY = 1e-9  # It changes no value, where round-off would add up over hundreds of layers.
 
 
-def _record(workspace: Workspace, arguments: str, noise: float) -> tuple[Pair, float]:
-    """Two runs, of which the second has the noise, and the seconds of the first one's traced step."""
+def _record(workspace: Workspace, arguments: str, folder: Path, noise: float = 0) -> float:
+    """Returns the seconds of the traced step."""
     shape, *sizes = arguments.split() + QUICK.split() * workspace.quick
-    pair = Pair(workspace.folder / "recorded/one", workspace.folder / "recorded/two", 0)
-    shutil.rmtree(pair.reference.parent, ignore_errors=True)
-    runs = ((pair.reference, 0), (pair.candidate, noise))
-    with ThreadPoolExecutor(min(CORES, 2)) as pool:
-        done = list(pool.map(timing.run, ([sys.executable, JOB, shape, *r, *sizes] for r in runs)))
+    for earlier in (folder, f"{folder}-warm-up"):
+        shutil.rmtree(earlier, ignore_errors=True)
+    return float(timing.run([sys.executable, JOB, shape, folder, noise, *sizes]).output)
+
+
+def _record_pair(workspace: Workspace, arguments: str, noise: float) -> Pair:
+    pair = Pair(workspace.folder / "recorded", workspace.folder / "recorded-with-noise", 0)
+    _record(workspace, arguments, pair.reference)
+    _record(workspace, arguments, pair.candidate, noise)
     timing.sync(workspace.folder)
-    return pair, float(done[0].output)
+    return pair
 
 
 def measure_shapes(workspace: Workspace) -> None:
     tables.section("Recorded traces", f"`ttrace compare` on one warm BF16 step, {CORES} threads.")
     rows = []
     for name in list(SHAPES)[: 1 if workspace.quick else None]:
-        pair, _ = _record(workspace, SHAPES[name], ROUND_OFF)
+        pair = _record_pair(workspace, SHAPES[name], ROUND_OFF)
         read = [workspace.program("ttrace_read"), "mmap", CORES, *pair.files()]
         jobs = {"compare": pair.compare, "read": functools.partial(timing.run, read)}
         timing.alternate(jobs, 1)
@@ -59,7 +64,11 @@ def measure_growth(workspace: Workspace) -> None:
     tables.section("Growth", "How many times as long a step of ten times the size takes.")
 
     def seconds(arguments: str) -> tuple[float, float]:
-        pair, step = _record(workspace, arguments, ORDER_ONLY)
+        pair = _record_pair(workspace, arguments, ORDER_ONLY)
+        alone = workspace.folder / "timed"
+        step = statistics.median(
+            _record(workspace, arguments, alone) for _ in range(workspace.repeats)
+        )
         return step, timing.median(timing.alternate({0: pair.compare}, workspace.repeats)[0])
 
     rows = []

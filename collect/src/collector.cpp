@@ -206,7 +206,8 @@ void Collector::add(Record record, const LocalTensor& local, const at::Tensor& s
   });
 }
 
-Collector::Snapshot Collector::snapshot(const at::Tensor& tensor, std::optional<Record> update) {
+Collector::Snapshot Collector::snapshot(const at::Tensor& tensor,
+                                        const std::optional<Record>& update) {
   if (!open_sink()) return {};
   try {
     if (!why_not_stored(tensor).empty()) return {};

@@ -87,9 +87,8 @@ void sum_with_ops(const Record& record, const SketchExtent& extent, const at::Te
 
 SketchForm SketchPolicy::form_of(const Record& record) {
   const TensorId& id = record.id;
-  if (watches_size_ && is_activation(id.role) &&
-      (activation_bytes_ += record.bytes()) > kLargeStepBytes)
-    sketches_ = true;
+  if (watches_size_ && is_activation(id.role)) activation_bytes_ += record.bytes();
+  if (activation_bytes_ > kLargeStepBytes) sketches_ = true;
   if (!sketches_ && !watches_size_) return {};
   DType used = record.dtype;
   if (id.role == Role::weight || id.role == Role::master || id.role == Role::final_value) {

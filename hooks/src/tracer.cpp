@@ -197,9 +197,9 @@ void Tracer::substitute(Record record, const at::Tensor& tensor) {
     overwrite(local, values);
 }
 
-Collector::Snapshot Tracer::snapshot(Record update, const at::Tensor& tensor) {
+Collector::Snapshot Tracer::snapshot(const Record& update, const at::Tensor& tensor) {
   if (!collector_) return {};
-  return collector_->snapshot(to_local(tensor, options_.unwrap).tensor, std::move(update));
+  return collector_->snapshot(to_local(tensor, options_.unwrap).tensor, update);
 }
 
 void Tracer::forget(Collector::Snapshot snapshot) {

@@ -16,7 +16,10 @@ def rows(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("bench")
     build = ROOT / os.environ.get("BUILD", "build/dev")  # make exports what it was given.
     command = [ROOT / "benchmarks/speed/run.py", "--quick", "--build", build, "--dir", scratch]
-    command += ["--only", *"compare scaling mpi kernel capture small sketch recorded".split()]
+    command += [
+        "--only",
+        *["compare", "scaling", "mpi", "kernel", "capture", "small", "sketch", "recorded"],
+    ]
     done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert not any(scratch.iterdir())

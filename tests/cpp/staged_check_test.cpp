@@ -74,7 +74,7 @@ class InProcessLauncher final : public Launcher {
             input.numbers[at - (at % kWidth) + k] * weight.numbers[(k * kWidth) + (at % kWidth)];
       }
       if (command == "doubled") value *= 2;
-      if (command == "noisy") value *= 1 + (at % 2 == 0 ? 2.2e-6 : -2.2e-6);
+      if (command == "noisy") value *= 1 + (at % 2 == 0 ? 1.3e-6 : -1.3e-6);
       if (run.jitter) value *= 1 + (2 * noise.real() * epsilon(run.jitter->dtype));
     }
     std::vector tensors = {of_model(Role::input, input), of_layer(Role::weight, weight),

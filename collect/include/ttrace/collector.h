@@ -75,7 +75,8 @@ class Collector {
            Keep keep = Keep::as_the_run_asks);
 
   /// `update` is the record that `add_update` will get. Without it, the copy is whole.
-  [[nodiscard]] Snapshot snapshot(const at::Tensor& tensor, std::optional<Record> update = {});
+  [[nodiscard]] Snapshot snapshot(const at::Tensor& tensor,
+                                  const std::optional<Record>& update = {});
   void forget(Snapshot snapshot) { std::ignore = copy_of(snapshot, true); }
   /// Whether any bit of the tensor, or of its sketch, differs from the snapshot's.
   [[nodiscard]] bool changed(Snapshot before, const at::Tensor& tensor);

@@ -69,7 +69,7 @@ class Tracer {
   /// In an isolated run, overwrites a tensor of a parameter with the reference's starting values.
   void substitute(Record record, const at::Tensor& tensor);
   /// Keeps a copy or a sketch of a parameter, for `add_update` with the same record.
-  [[nodiscard]] Collector::Snapshot snapshot(Record update, const at::Tensor& tensor);
+  [[nodiscard]] Collector::Snapshot snapshot(const Record& update, const at::Tensor& tensor);
   void forget(Collector::Snapshot snapshot);
   [[nodiscard]] bool changed(Collector::Snapshot before, const at::Tensor& tensor);
   void add_update(Record record, Collector::Snapshot before, const at::Tensor& after);
