@@ -1,6 +1,6 @@
 # Each stage sees the headers of the stages before it in this list, and no others.
 set(earlier ttrace_thresholds)
-foreach(stage types graph pair measure align tolerance judge checks diagnose verdict)
+foreach(stage types graph pair measure align translate tolerance judge checks diagnose verdict)
   ttrace_library(${stage} STATIC ${stage}/)
   target_link_libraries(ttrace_${stage} PUBLIC ${earlier} PRIVATE fmt::fmt)
   set(earlier ttrace_${stage})

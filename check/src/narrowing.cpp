@@ -23,6 +23,7 @@ void StagedCheck::look_past_sketches() {
   traits.modules.merge(traits.owners);
   // Only isolation sees past wide bounds or drift, and it takes every tensor whole.
   const auto needs_isolation = [&] {
+    if (!report_.can_substitute) return false;
     const bool wide = report_.verdict != Verdict::diverged && report_.remedy == Remedy::isolate;
     if (wide && report_.verdict == Verdict::incomparable) return true;
     return traits.whole_bytes <= kLargeStepBytes &&
@@ -125,7 +126,7 @@ bool StagedCheck::calibrate_isolation(int more_jobs) {
 /// The verdict is known already, so a run that fails here only adds a note.
 void StagedCheck::narrow_down(Report& report) {
   try {
-    if (should_narrow_) isolate(report);
+    if (should_narrow_) report.can_substitute ? isolate(report) : compile_by_layer(report);
   } catch (const Error& error) {
     notes_.push_back(Evidence{"narrowing-failed", {{"why", error.what()}}});
   }
@@ -136,6 +137,18 @@ void StagedCheck::narrow_down(Report& report) {
   std::erase_if(report.notes, [](const Evidence& note) { return note.kind == "steps-restarted"; });
   report.waived.insert(report.waived.begin(), waived_.begin(), waived_.end());
   report.notes.insert(report.notes.end(), notes_.begin(), notes_.end());
+}
+
+/// Smaller graphs have more borders to compare.
+void StagedCheck::compile_by_layer(Report& report) {
+  if (!has_room(1, Evidence{"no-room-to-isolate"})) return;
+  start_follow_up("by-layer", "narrowing it down");
+  candidate_.run.split_compiled = blamed_regions(report);
+  recorder_.record(candidate_);
+  Report found = compare(reference_->folder, candidate_.folder, request_.options);
+  const bool shows = found.verdict == Verdict::diverged;
+  notes_.push_back(shows ? Evidence{"compiled-by-layer"} : Evidence{"not-by-layer"});
+  if (shows) report = with_padding(std::move(found));
 }
 
 void StagedCheck::isolate(Report& report) {

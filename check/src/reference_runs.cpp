@@ -79,15 +79,29 @@ void link_recording(const fs::path& kept, const fs::path& folder, const std::str
   fs::copy_file(kept.string() + ".log", folder.string() + ".log", ignored);
 }
 
+/// A resumed candidate needs the steps after its checkpoint.
+std::optional<Steps> wanted_steps(const Gate& gate) {
+  if (gate.steps) return gate.steps;
+  if (gate.forward_only) return Steps{0, 1};
+  std::set<int> offsets;
+  for (const auto& candidate : gate.candidates)
+    offsets.insert(candidate.options.step_offset.value_or(0));
+  if (offsets.empty() || *offsets.rbegin() == 0) return std::nullopt;
+  return Steps{*offsets.begin(), *offsets.rbegin() + Steps().end};
+}
+
 Run first_run(const Gate& gate) {
   constexpr int kMaxSteps = 10;
   constexpr double kMaxLossScale = 0x1p16;  // Where torch starts it.
-  Run run{.steps = gate.steps.value_or(Steps{0, kMaxSteps}),
+  Run run{.steps = wanted_steps(gate).value_or(Steps{0, kMaxSteps}),
           .stops = true,
           .exact = gate.exact,
           .sketching = gate.sketching,
-          .max_loss_scale = kMaxLossScale};
-  if (!gate.steps) run.learning_steps = Steps().end;
+          .max_loss_scale = kMaxLossScale,
+          .forward_only = gate.forward_only};
+  const auto resumes = [](const auto& candidate) { return candidate.options.step_offset > 0; };
+  run.saves_checkpoints = run.steps.begin > 0 || std::ranges::any_of(gate.candidates, resumes);
+  if (!wanted_steps(gate)) run.learning_steps = Steps().end;
   return run;
 }
 
@@ -103,7 +117,18 @@ ReferenceRuns::ReferenceRuns(const Gate& gate, const fs::path& folder, Recorder&
              .timeout = gate.reference.timeout} {
   if (!gate.reference.depends_on.empty())
     fingerprint_ = Fingerprint::take(gate, folder, recorder.launcher());
-  reused_from_ = reuse_or_record(plain_, 0);
+  try {
+    reused_from_ = reuse_or_record(plain_, 0);
+  } catch (const NoTrace&) {
+    if (!plain_.run.learning_steps || !recorder.can_launch(1)) throw;
+    recorder.launcher().print("the job trained nothing, so its forward passes are checked");
+    plain_.run.forward_only = plain_.overwrite = true;
+    plain_.run.steps = {0, 1};
+    plain_.run.learning_steps.reset();
+    recorder.announce_job("recording " + plain_.folder.string());
+    recorder.record(plain_);
+    write_key(plain_);
+  }
   // The reference has decided for all runs that follow.
   if (gate.sketching == Sketching::if_large) {
     plain_.run.sketching =

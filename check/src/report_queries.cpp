@@ -28,6 +28,33 @@ std::set<std::string> blamed_modules(const Report& report) {
   return modules;
 }
 
+std::set<std::string> blamed_regions(const Report& report) {
+  std::set<std::string> regions;
+  for (const Finding& finding : report.findings) {
+    for (const Evidence& evidence : finding.evidence) {
+      if (evidence.kind == "in-compiled-code")
+        regions.insert(std::get<std::string>(evidence.fields.front().value));
+    }
+  }
+  std::erase_if(regions, [](const std::string& region) { return !layer_name(region).empty(); });
+  return regions;
+}
+
+bool has_problem(const Report& report, std::string_view kind) {
+  const auto* evidence = report.problem ? std::get_if<Evidence>(&*report.problem) : nullptr;
+  return evidence != nullptr && evidence->kind == kind;
+}
+
+bool is_at_another_step(const Report& report) {
+  const auto is_count = [](const Evidence& evidence) {
+    return evidence.kind == "other-setting" &&
+           std::get<std::string>(evidence.fields.front().value) == "step";
+  };
+  return has_problem(report, "unrelated-data") || has_problem(report, "candidate-lacks-step") ||
+         (!report.findings.empty() &&
+          std::ranges::any_of(report.findings.front().evidence, is_count));
+}
+
 bool may_be_misplaced(const Report& report, const Steps& steps) {
   if (report.findings.empty() || report.isolated || !report.findings.front().excess) return false;
   const Finding& first = report.findings.front();
@@ -35,9 +62,9 @@ bool may_be_misplaced(const Report& report, const Steps& steps) {
 }
 
 bool is_certain(const Report& report) {
-  constexpr std::array kExact = {Cause::hyperparameter, Cause::initialization,
-                                 Cause::repeated_shard, Cause::undeclared_shard,
-                                 Cause::untied,         Cause::tied};
+  constexpr std::array kExact = {
+      Cause::hyperparameter, Cause::initialization, Cause::repeated_shard, Cause::undeclared_shard,
+      Cause::untied,         Cause::tied,           Cause::not_restored};
   if (report.findings.empty()) return false;
   const Finding& first = report.findings.front();
   return std::ranges::count(kExact, first.cause) > 0 ||

@@ -28,4 +28,12 @@ namespace ttrace {
 [[nodiscard]] std::set<std::string> layers_in_doubt(const Report& report,
                                                     const std::set<std::string>& known);
 
+/// The candidate's compiled modules that hold a finding, and are more than one layer.
+[[nodiscard]] std::set<std::string> blamed_regions(const Report& report);
+
+[[nodiscard]] bool has_problem(const Report& report, std::string_view kind);
+
+/// Whether the candidate got other data, or has taken another number of steps.
+[[nodiscard]] bool is_at_another_step(const Report& report);
+
 }  // namespace ttrace

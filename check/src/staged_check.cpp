@@ -55,11 +55,10 @@ void StagedCheck::run_stages() {
     const auto bytes = static_cast<double>(traits_of(reference_->folder).whole_bytes);
     notes_.push_back(Evidence{"sketched-by-size", {{"gigabytes", bytes / 1e9}}});
   }
-  recorder_.announce_job("recording " + candidate_.folder.string());
-  recorder_.record_finite_steps(candidate_);
   // Uncalibrated at first, so that no jobs are spent on runs that cannot be compared.
   ReferenceRuns::deactivate_calibration(*reference_);
-  compare_runs();
+  record_candidate();
+  pair_by_value();
   if (!make_comparable()) return;
   settle();
   if (report_.sketched) {
@@ -71,11 +70,53 @@ void StagedCheck::run_stages() {
       notes_.push_back(Evidence{"narrowing-failed", {{"why", error.what()}}});
     }
   }
-  if (!audit_masks() || report_.sketched) return;
+  if (!audit_masks()) return;
+  if (!report_.can_substitute) {
+    should_narrow_ = request_.narrow && !blamed_regions(report_).empty();
+    if (should_narrow_) print_finding();
+    return;
+  }
+  if (report_.sketched) return;
   if (report_.verdict != Verdict::diverged && report_.remedy == Remedy::isolate) sharpen();
   should_narrow_ = request_.narrow && (may_be_misplaced(report_, candidate_.run.steps) ||
                                        !blamed_modules(report_).empty());
   if (should_narrow_) print_finding();
+}
+
+/// A job that resumes from a checkpoint counts its steps from 0.
+void StagedCheck::record_candidate() {
+  const Steps steps = candidate_.run.steps;
+  candidate_.run.saves_checkpoints = false;
+  const auto count_from = [&](int offset) {
+    candidate_.run.steps = {std::max(steps.begin - offset, 0), std::max(steps.end - offset, 1)};
+  };
+  count_from(request_.options.step_offset.value_or(0));
+  const bool may_resume = steps.begin > 0 && !request_.options.step_offset;
+  recorder_.announce_job("recording " + candidate_.folder.string());
+  recorder_.record_finite_steps(candidate_);
+  compare_runs();
+  if (!may_resume || !is_at_another_step(report_) || !recorder_.can_launch(1)) return;
+
+  const Report report = report_;
+  const Recording recording = candidate_;
+  start_follow_up("resumed", "it may resume from a checkpoint");
+  count_from(steps.begin);
+  recorder_.record(candidate_);
+  compare_runs();
+  if (report_.step_offset > 0) return;
+  report_ = report;
+  candidate_ = recording;
+}
+
+/// Sketches do not tell which weights of a port are which.
+void StagedCheck::pair_by_value() {
+  constexpr std::int64_t kMaxPortBytes = 16 * kLargeStepBytes;
+  if (report_.sketched && references_.sketched_by_size() && has_problem(report_, "other-names") &&
+      traits_of(reference_->folder).whole_bytes <= kMaxPortBytes &&
+      has_room(2, Evidence{"no-room-for-whole"})) {
+    record_whole("whole", {});
+    notes_ = {Evidence{"all-recorded-whole"}};
+  }
 }
 
 /// Replays the routing and calibrates, as far as that can change the report.
@@ -119,6 +160,7 @@ void StagedCheck::calibrate() {
 }
 
 void StagedCheck::replay_routing() {
+  if (!report_.can_substitute) return;
   const fs::path earlier = candidate_.folder;
   start_follow_up("routed", "routing differs at ties");
   candidate_.run.substitution = Substitution::routing;
@@ -130,6 +172,10 @@ void StagedCheck::replay_routing() {
 bool StagedCheck::audit_masks() {
   if (!with_dropout_ || (report_.verdict != Verdict::match && report_.remedy != Remedy::isolate))
     return true;
+  if (!report_.can_substitute) {
+    notes_.push_back(Evidence{"dropout-not-audited"});
+    return true;
+  }
   const auto& [reference, candidate, report] = *with_dropout_;
   audit_dropout(report_, reference, candidate, request_.options);
   if (report_.audited_masks == 0) notes_.push_back(Evidence{"no-mask-audited"});

@@ -36,6 +36,8 @@ class StagedCheck {
 
   // staged_check.cpp
   void run_stages();
+  void record_candidate();
+  void pair_by_value();
   [[nodiscard]] Report with_padding(Report report) const;
   void settle();
   [[nodiscard]] bool needs_calibration();
@@ -55,6 +57,7 @@ class StagedCheck {
   void sharpen();
   [[nodiscard]] bool calibrate_isolation(int more_jobs);
   void isolate(Report& report);
+  void compile_by_layer(Report& report);
   void find_op(Report& report, CompareOptions options);
 
   /// Makes `candidate_` the next recording, in a folder with this suffix.

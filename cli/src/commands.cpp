@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "console.h"
 #include "mpi_communicator.h"
 #include "process_launcher.h"
 #include "ttrace/agree.h"
@@ -37,6 +38,21 @@ int print_and_save(const ReportFiles& files, const AnyReport& report, Verdict ve
   std::ignore = std::fflush(stdout);
   files.save(report);
   return static_cast<int>(verdict);
+}
+
+/// The file may be one that the user has edited since, so this comes before any job.
+void expect_new_rules_file(const Arguments& arguments) {
+  if (std::error_code ignored; fs::is_regular_file(arguments.rules_to_write, ignored))
+    throw Error(fmt::format("--write-rules would replace {}", arguments.rules_to_write), {},
+                "name a new file, or remove that one");
+}
+
+void write_rules(const Arguments& arguments, const Report& report) {
+  if (arguments.rules_to_write.empty()) return;
+  if (report.mapping.empty())
+    return print_message(fmt::format("no weights were paired by value, so {} is not written",
+                                     arguments.rules_to_write));
+  write_text(arguments.rules_to_write, to_rules_file(report.mapping));
 }
 
 fs::path find_gate_file(const Arguments& arguments) {
@@ -77,21 +93,27 @@ Gate make_gate(const Arguments& arguments, std::vector<fs::path>& inputs) {
   inputs.insert(inputs.end(), files.begin(), files.end());
   if (!arguments.versions.empty()) gate.reference.versions = arguments.versions;
   gate.reuse = !arguments.no_reuse;
+  expect_new_rules_file(arguments);
+  if (!arguments.rules_to_write.empty() && gate.candidates.size() > 1)
+    throw Error("--write-rules takes one candidate", {}, "name it after `check`");
   return gate;
 }
 
 }  // namespace
 
 int run_record(const Arguments& arguments) {
+  const bool forward_only = arguments.settings.contains("forward-only");
   Recording recording{
       .command = arguments.command,
       .folder = arguments.folder,
-      .run = {.steps = setting(arguments, "steps", parse_step_range).value_or(Steps{}),
+      .run = {.steps = setting(arguments, "steps", parse_step_range)
+                           .value_or(forward_only ? Steps{0, 1} : Steps{}),
               .without_dropout = arguments.no_dropout,
               .exact = arguments.settings.contains("exact"),
               .sketching = arguments.settings.contains("sketch") ? Sketching::always
                                                                  : Sketching::as_scripted,
-              .keeps_weights = arguments.keep_weights},
+              .keeps_weights = arguments.keep_weights,
+              .forward_only = forward_only},
       .weights_from = reference_of(arguments),
       .rules = rules_of(arguments),
       .overwrite = arguments.overwrite,
@@ -139,6 +161,8 @@ int run_compare(const Arguments& arguments) {
     agree(communicator, [&] {
       options.rules = rules_of(arguments);
       if (mpi) rules = setting(arguments, "rules", read_text).value_or("");
+      expect_new_rules_file(arguments);
+      options.step_offset = setting(arguments, "step-offset", parse_step);
       options.steps = setting(arguments, "steps", parse_step_range);
       options.false_alarm_rate =
           setting(arguments, "false-alarm-rate", parse_rate).value_or(kDefaultFalseAlarmRate);
@@ -152,7 +176,9 @@ int run_compare(const Arguments& arguments) {
     print_message(fmt::format("rank {} of {} read {} bytes of values", communicator.rank(),
                               communicator.size(), bytes_read()));
   agree(communicator, [&] {
-    if (is_root) print_and_save(arguments.reports, report, report.verdict);
+    if (!is_root) return;
+    print_and_save(arguments.reports, report, report.verdict);
+    write_rules(arguments, report);
   });
   return static_cast<int>(report.verdict);
 }
@@ -173,8 +199,10 @@ int run_check(const Arguments& arguments) {
     });
     if (problem) report.problem = problem;
   }
-  if (of_file) return print_and_save(files, report, report.verdict());
-  return print_and_save(files, only_report(report), report.verdict());
+  const int status = of_file ? print_and_save(files, report, report.verdict())
+                             : print_and_save(files, only_report(report), report.verdict());
+  if (!report.problem) write_rules(arguments, only_report(report));
+  return status;
 }
 
 int run_show(const Arguments& arguments) {

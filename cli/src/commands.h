@@ -17,6 +17,7 @@ struct Arguments {
   std::string versions;
   std::string isolate;
   std::string routing;
+  std::string rules_to_write;
   std::vector<std::string> ops;
   std::vector<std::string> whole;
   std::vector<std::string> command;

@@ -44,8 +44,18 @@ CLI::Option* add_sketch_option(CLI::App* command, Arguments& a, const std::strin
       "Store a few numbers for each row of a tensor" + by_default);
 }
 
+void add_forward_only_option(CLI::App* command, Arguments& a) {
+  command->add_flag_callback(
+      "--forward-only", [&a] { a.settings["forward-only"] = "true"; },
+      "The job trains nothing: trace all its calls of the model as one step");
+}
+
 void add_verdict_options(CLI::App* command, Arguments& a) {
   add_rules_option(command, a);
+  add_value(command, "--write-rules", "FILE", a.rules_to_write,
+            "Save how a port's weights are made of the reference's, in a new file");
+  add_setting(command, a, "step-offset", "N",
+              "The candidate resumes from a checkpoint, at the reference's step N");
   add_setting(command, a, "false-alarm-rate", "RATE",
               "How often a correct run may fail (default: 0.1%)");
   add_value(command, "--json", "FILE", a.reports.json, "For programs")->group("Reports");
@@ -66,6 +76,7 @@ CLI::App* add_check(CLI::App& app, Arguments& a) {
   add_setting(check, a, "dir", "DIR", "Where to keep traces and logs (default: ttrace-runs)");
   add_setting(check, a, "steps", "A:B", "Steps A to B - 1 (default: the first two that learn)");
   add_exact_option(check, a);
+  add_forward_only_option(check, a);
   check
       ->add_flag_callback(
           "--no-sketch", [&a] { a.settings["sketch"] = "false"; },
@@ -112,6 +123,7 @@ CLI::App* add_record(CLI::App& app, Arguments& a) {
   add_setting(record, a, "steps", "A:B", "Steps A to B - 1 (default: 0:2)");
   add_setting(record, a, "timeout", "TIME", "The limit for each run of the job, as 90s or 10m");
   add_exact_option(record, a);
+  add_forward_only_option(record, a);
   add_sketch_option(record, a, "");
   add_value(record, "--whole", "MODULE", a.whole, "Do not sketch this module; may repeat");
   record->add_flag("--keep-weights", a.keep_weights,

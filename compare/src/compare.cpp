@@ -23,12 +23,14 @@ Report compare(const std::filesystem::path& reference, const std::filesystem::pa
     trace.emplace(candidate);
   });
   comparer->begin(&*trace, communicator);
-  const auto theirs = trace->steps();
+  auto theirs = trace->steps();
+  const int offset = comparer->step_offset();
+  for (int& step : theirs) step += offset;
   const std::string listed = fmt::format("{}", fmt::join(theirs, ", "));
   expect_same(communicator, listed, "steps in " + candidate.string());
   for (const int step : comparer->steps()) {
     if (std::ranges::binary_search(theirs, step)) {
-      comparer->add(open_together(*trace, step, communicator), executor);
+      comparer->add(open_together(*trace, step - offset, communicator), executor);
     } else {
       comparer->skip(step,
                      Evidence{"candidate-lacks-step",

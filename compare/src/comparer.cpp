@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "diagnose/diagnose.h"
+#include "log_probabilities.h"
 #include "measure/scan.h"
+#include "step_offset.h"
 #include "trace_input.h"
 #include "ttrace/missing_steps.h"
 #include "verdict/exemptions.h"
@@ -44,6 +46,7 @@ void Comparer::begin(const Trace* stored, Communicator& communicator) {
   model_.is_isolated = report_.isolated = run.substitution == Substitution::activations;
   model_.tight = report_.tight = options_.tight;
   agree(communicator, [&] {
+    if (stored != nullptr) pair_steps(*stored);
     model_.plain = Calibration::load(reference_.folder());
     if (report_.isolated)
       model_.isolated = Calibration::load(reference_.folder(), Calibration::Mode::isolated);
@@ -62,10 +65,24 @@ void Comparer::begin(const Trace* stored, Communicator& communicator) {
   if (!run.weights_from.empty()) report_.notes.push_back(Evidence{"weights-loaded"});
 }
 
+void Comparer::pair_steps(const Trace& candidate) {
+  const int offset = report_.step_offset =
+      options_.step_offset ? *options_.step_offset
+                           : find_step_offset(reference_, steps_, candidate, options_.rules);
+  if (offset < 0 || offset > steps_.back()) {
+    throw Error(fmt::format("the step offset of {} leaves no step to compare", offset),
+                {fmt::format("the reference has step {}", fmt::join(steps_, ", "))},
+                "give the reference's step at which the candidate resumes");
+  }
+  std::erase_if(steps_, [&](int step) { return step < offset; });
+}
+
 void Comparer::add(std::vector<TraceFile> candidate, Executor& executor) {
-  const int step = candidate.front().header().step;
-  Correspondence runs = pair_files(open_together(reference_, step, executor.communicator()),
-                                   std::move(candidate), options_.rules, executor.held());
+  const int step = candidate.front().header().step + report_.step_offset;
+  Correspondence runs =
+      translator_.translate(pair_files(open_together(reference_, step, executor.communicator()),
+                                       std::move(candidate), options_.rules, executor.held()),
+                            executor);
   expect_one_selection(runs.reference);
   expect_one_selection(runs.candidate);
   set_margins(runs.reference);
@@ -96,6 +113,7 @@ void Comparer::add(std::vector<TraceFile> candidate, Executor& executor) {
 
   if (!report_.problem && report_.findings.empty()) append(report_.notes, notes_on_coverage(in));
   append(report_.notes, notes_on_settings(in));
+  note_translation(in);
   if (results.tolerances.allowances.on_twins()) note_exactness(in);
   report_.sketched |= in.reference.has_sketches() || in.candidate.has_sketches();
   if (model_.plain && results.tolerances.calibrated())
@@ -111,6 +129,17 @@ void Comparer::add(std::vector<TraceFile> candidate, Executor& executor) {
   append(report_.compared, std::move(coverage.compared));
   append(report_.skipped, std::move(coverage.skipped));
   previous_ = std::move(judged);
+}
+
+void Comparer::note_translation(const CheckInput& in) {
+  const Translation& translation = in.runs.translation;
+  if (in.is_first_step) report_.mapping = with_stars(translation.conversions);
+  if (!report_.log_probabilities) report_.log_probabilities = compare_log_probabilities(in);
+  for (const std::string& module : in.candidate.info().compiled) report_.compiled.insert(module);
+  if (translation.is_port() || translation.decodes || translation.step_offset != 0 ||
+      !report_.compiled.empty() || !in.reference.info().compiled.empty())
+    report_.can_substitute = false;
+  append(report_.notes, notes_on_translation(in));
 }
 
 void Comparer::note_exactness(const CheckInput& in) {
@@ -189,7 +218,8 @@ void Comparer::narrow_down(const CheckInput& in) {
         open_together(Trace(*options_.reference_ops), in.reference.step(), executor.communicator());
     verify_values(executor, ops);
   }
-  report_.findings = with_operations(in, ops, std::move(report_.findings));
+  if (!in.runs.translation.is_port() && !in.runs.translation.decodes)
+    report_.findings = with_operations(in, ops, std::move(report_.findings));
   // One process reads the whole tensor for a map, and only the first one renders a page.
   if (executor.held() == nullptr && executor.communicator().rank() == 0)
     report_.findings = with_heat_maps(in, std::move(report_.findings));

@@ -4,6 +4,7 @@
 
 #include "checks/check.h"
 #include "judged_runs.h"
+#include "translate/translator.h"
 #include "ttrace/compare.h"
 #include "ttrace/trace.h"
 
@@ -27,6 +28,8 @@ class Comparer {
 
   /// Comes before the first step. `stored` is the candidate's trace, unless this is a live check.
   void begin(const Trace* stored, Communicator& communicator);
+  /// Once begun: what to add to a step of the candidate for the reference's.
+  [[nodiscard]] int step_offset() const { return report_.step_offset; }
   /// Takes the candidate's files of the next step.
   void add(std::vector<TraceFile> candidate, Executor& executor);
   /// The candidate lacks the next step.
@@ -40,6 +43,8 @@ class Comparer {
 
  private:
   [[nodiscard]] Report finished(Report report) const;
+  void pair_steps(const Trace& candidate);
+  void note_translation(const CheckInput& in);
   void note_exactness(const CheckInput& in);
   void set_margins(const RunGraph& reference);
   void apply_checks(const CheckInput& in, TensorResults& results);
@@ -52,6 +57,7 @@ class Comparer {
   std::vector<int> steps_;
   std::optional<Problem> incomplete_;  ///< If either trace is marked so.
   NoiseModel model_;
+  Translator translator_;
   std::unique_ptr<JudgedRuns> previous_;
   Report report_;
   std::map<TensorId, double> formula_bounds_;  ///< Of the step that is being added.

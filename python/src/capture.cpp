@@ -66,6 +66,9 @@ void bind_run(py::module_& m) {
       .def_readonly("masked_padding", &Run::masked_padding)
       .def_readonly("max_loss_scale", &Run::max_loss_scale)
       .def_readonly("learning_steps", &Run::learning_steps)
+      .def_readonly("saves_checkpoints", &Run::saves_checkpoints)
+      .def_readonly("forward_only", &Run::forward_only)
+      .def_readonly("split_compiled", &Run::split_compiled)
       .def_property_readonly("altered", &Run::altered);
   m.def("parse_steps", &parse_steps);
   m.def("read_run", &read_run);

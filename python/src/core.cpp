@@ -7,6 +7,7 @@
 #include "ttrace/agree.h"
 #include "ttrace/compare.h"
 #include "ttrace/gate.h"
+#include "ttrace/kernel_error.h"
 #include "ttrace/live_check.h"
 #include "ttrace/reader.h"
 #include "ttrace/record_trace.h"
@@ -51,8 +52,33 @@ Rendered rendered(const Report& report) { return {to_json(report), to_text(repor
 
 Rendered compare_traces(const Path& reference, const Path& candidate,
                         const std::optional<Path>& rules, const std::optional<std::string>& steps,
-                        std::optional<double> rate) {
-  return render([&] { return compare(reference, candidate, options_from(rules, steps, rate)); });
+                        std::optional<double> rate, std::optional<int> step_offset) {
+  return render([&] {
+    CompareOptions options = options_from(rules, steps, rate);
+    options.step_offset = step_offset;
+    return compare(reference, candidate, options);
+  });
+}
+
+using Three = std::array<double, 3>;
+
+/// The error, the gain and the worst row: of the reference, of the candidate, and their limits.
+std::array<Three, 3> judge_buffers(const std::array<py::buffer, 3>& buffers,
+                                   std::int64_t row_length, const std::string& dtype,
+                                   std::int64_t reduction, std::int64_t results) {
+  const auto values = [&](std::size_t i) {
+    const py::buffer_info info = buffers.at(i).request();
+    return std::span(static_cast<const double*>(info.ptr),
+                     info.size * info.itemsize / sizeof(double));
+  };
+  const auto [ours, theirs, limit] =
+      judge_kernel({values(0), values(1), values(2), row_length,
+                    parse_dtype(dtype).value_or(DType::bf16), reduction},
+                   results);
+  const auto three = [](const Statistics& s) {
+    return Three{s.non_finite > 0 ? INFINITY : s.error, std::abs(s.gain), s.row};
+  };
+  return {three(ours), three(theirs), Three{limit.error, limit.gain, limit.row}};
 }
 
 /// What `_capture` has put into a capsule. The two modules may be built with different pybind11s.
@@ -181,6 +207,7 @@ void bind_reader(py::module_& m) {
 PYBIND11_MODULE(_core, m) {
   py::register_local_exception_translator(ttrace::translate);
   m.def("compare", &ttrace::compare_traces);
+  m.def("judge_kernel", &ttrace::judge_buffers);
   m.def("check", &ttrace::check_commands);
   m.def("calibrate", &ttrace::calibrate_steps, ttrace::NoGil());
   ttrace::bind_reader(m);

@@ -8,15 +8,18 @@ from ttrace._api.cmake import cmake_prefix_path
 from ttrace._api.compare import MatchError, assert_match, compare
 from ttrace._api.reading import Trace
 from ttrace._api.reading import open as open  # Not in __all__, where it would hide the built-in.
+from ttrace._api.same import assert_same
 from ttrace._api.trace import LiveCheck, trace
 from ttrace._capture.tap import tap
 from ttrace._errors import TraceError
 from ttrace._report import (
     Allowance,
     Comparison,
+    Conversion,
     Coverage,
     Finding,
     Leak,
+    LogProbabilities,
     NoisyTensor,
     Operation,
     PhaseStrength,
@@ -30,10 +33,12 @@ from ttrace._report import (
 __all__ = [
     "Allowance",
     "Comparison",
+    "Conversion",
     "Coverage",
     "Finding",
     "Leak",
     "LiveCheck",
+    "LogProbabilities",
     "MatchError",
     "NoisyTensor",
     "Operation",
@@ -46,6 +51,7 @@ __all__ = [
     "Trace",
     "TraceError",
     "assert_match",
+    "assert_same",
     "calibrate",
     "cmake_prefix_path",
     "compare",

@@ -1,6 +1,6 @@
 """The binding in python/src/core.cpp."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
@@ -43,8 +43,12 @@ def compare(
     rules: _Path | None,
     steps: str | None,
     false_alarm_rate: float | None,
+    step_offset: int | None,
     /,
 ) -> _Rendered: ...
+def judge_kernel(
+    values: Sequence[object], row_length: int, dtype: str, reduction: int, results: int, /
+) -> list[list[float]]: ...
 def check(
     reference: str, candidate: str, settings: dict[str, bytes], run: _RunJob, print: _Print, /
 ) -> _Rendered: ...

@@ -141,6 +141,24 @@ class Leak:
 
 
 @dataclasses.dataclass(frozen=True)
+class Conversion:
+    """A weight of a port, and what it is made of in the reference. A star stands for a layer."""
+
+    candidate: str
+    reference: str
+
+
+@dataclasses.dataclass(frozen=True)
+class LogProbabilities:
+    """How the runs' log-probabilities of each next token differ. `kl` estimates their divergence."""
+
+    tokens: int
+    mean: float
+    largest: float
+    kl: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Report:
     """True only for a match. `str(report)` is what `ttrace compare` prints."""
 
@@ -158,6 +176,10 @@ class Report:
     exact: bool
     leaks: tuple[Leak, ...]
     sketched: bool
+    mapping: tuple[Conversion, ...] = dataclasses.field(repr=False)
+    log_probabilities: LogProbabilities | None
+    step_offset: int
+    compiled: tuple[str, ...]
     _json: str = dataclasses.field(repr=False, compare=False)
     _text: str = dataclasses.field(repr=False, compare=False)
 

@@ -77,6 +77,18 @@ Json describe(const std::map<Allowance, AllowanceUse>& allowances) {
   return array;
 }
 
+Json describe(const Conversion& conversion) {
+  return {{"candidate", conversion.name}, {"reference", to_string(conversion)}};
+}
+
+Json describe(const std::optional<LogProbabilities>& p) {
+  if (!p) return {};
+  return {{"tokens", p->tokens},
+          {"mean", number(p->mean)},
+          {"largest", number(p->largest)},
+          {"kl", number(p->kl)}};
+}
+
 template <typename Item>
 Json describe(const std::vector<Item>& items) {
   Json array = Json::array();
@@ -121,6 +133,10 @@ Json describe(const Report& report) {
           {"exact", report.exact},
           {"sketched", report.sketched},
           {"leaks", leaks_of(report)},
+          {"mapping", describe(report.mapping)},
+          {"log_probabilities", describe(report.log_probabilities)},
+          {"step_offset", report.step_offset},
+          {"compiled", report.compiled},
           {"strength",
            {{"error", number(report.sensitivity.error)},
             {"scale", number(report.sensitivity.scale)},

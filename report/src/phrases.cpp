@@ -62,6 +62,25 @@ std::string allowance_line(const std::map<Allowance, AllowanceUse>& allowances) 
   return fmt::format("The candidate was allowed more for {}.", fmt::join(parts, ", "));
 }
 
+std::vector<std::string> translation_lines(const Report& report) {
+  constexpr std::size_t kMaxListed = 24;
+  std::vector<std::string> lines;
+  if (const auto& p = report.log_probabilities) {
+    lines.push_back(fmt::format(
+        "The log-probabilities of {} differ by {:.2g} on average and by up to {:.2g}; KL {:.2g}.",
+        counted(p->tokens, "token", "tokens"), p->mean, p->largest, p->kl));
+  }
+  if (report.mapping.empty()) return lines;
+  lines.emplace_back("The candidate's weights are made of the reference's like this:");
+  for (const Conversion& conversion :
+       std::span(report.mapping).first(std::min(report.mapping.size(), kMaxListed)))
+    lines.push_back(fmt::format("  {} = {}", conversion.name, to_string(conversion)));
+  if (report.mapping.size() > kMaxListed)
+    lines.push_back(
+        fmt::format("  and {} more; --write-rules lists all", report.mapping.size() - kMaxListed));
+  return lines;
+}
+
 std::string brief_match(const Report& report) {
   std::string text = counted(std::ssize(report.compared), "tensor agrees", "tensors agree");
   if (!report.skipped.empty())
@@ -132,9 +151,11 @@ std::vector<std::string> coverage_lines(const Report& report) {
   if (report.verdict == Verdict::incomparable) return {};
   if (report.verdict == Verdict::diverged) {
     const auto matching = std::ranges::count(report.compared, true, &ComparedTensor::matches);
-    return {fmt::format("{}; {} here or downstream.",
-                        counted(matching, "tensor matches", "tensors match"),
-                        counted(std::ssize(report.compared) - matching, "differs", "differ"))};
+    auto lines = translation_lines(report);
+    lines.push_back(fmt::format(
+        "{}; {} here or downstream.", counted(matching, "tensor matches", "tensors match"),
+        counted(std::ssize(report.compared) - matching, "differs", "differ")));
+    return lines;
   }
   std::vector<std::string> lines;
   if (report.sensitivity.scale != 0) {
@@ -157,6 +178,7 @@ std::vector<std::string> coverage_lines(const Report& report) {
                                 counted(std::ssize(report.skipped), "tensor was", "tensors were"),
                                 to_string(first.id), to_text(first.reason)));
   }
+  std::ranges::move(translation_lines(report), std::back_inserter(lines));
   return lines;
 }
 

@@ -7,6 +7,8 @@ namespace {
 
 constexpr std::string_view kStaleAdvice =
     "a buffer is reused, or a value is taken from the wrong microbatch, step or layer";
+constexpr std::string_view kResumeAdvice =
+    "the checkpoint lacks this state, or the script does not load it";
 constexpr std::string_view kAllReduceAdvice =
     "an all-reduce over [the {axis}-parallel group|these ranks] is missing";
 
@@ -58,9 +60,21 @@ constexpr Sentence kSentences[] = {
     {"changed-after-update", "on {ranks}, the step ends with other values than the optimizer left; the reference's does not", "the update does not reach the model, or the weight is changed after it"},
     {"coarser-digits", "in an ordinary run, {tensor} passes through {candidate}, and the reference's only through {reference}", "it is computed, sent or kept in a lower precision; waive this finding if that is intended"},
     {"stale-cast", "step {step} uses a cast of its weights that was made before their last update[, and so do {more} more modules]", "the cast is cached across steps, as when one autocast region encloses the whole loop"},
+    {"lost-weights", "the weights were not restored: {name} is not the reference's at this step", kResumeAdvice},
+    {"lost-moments", "the optimizer's moments were not restored: for {name}, {tensor} [{empty}starts from zero|starts from other values]", kResumeAdvice},
+    {"lost-masters", "the master weights were not restored: that of {name} is off by {error:.2g}, as if made anew from the rounded weight", kResumeAdvice},
+    {"lost-step-count", "the optimizer's step count was not restored: it is {candidate:.0f}, and {reference:.0f} in the reference", kResumeAdvice},
+    {"lost-schedule", "the learning-rate schedule was not restored: lr is {candidate:.8g}, and {reference:.8g} in the reference", kResumeAdvice},
+    {"lost-data-position", "the data position was not restored: {lost} of the reference's {total} samples are not among the candidate's", kResumeAdvice},
+    {"lost-random-state", "the random state was not restored: {tensor} is another mask", kResumeAdvice},
 
     // Causes of a tensor's difference.
     {"offset", "{tensor} is the reference plus {constant:.4g}", "a constant is added, or missing"},
+    {"integer-offset", "{tensor} is {amount} too [{small}small|large], in {count} of its {total} elements", "a position or an index is off by a constant"},
+    {"converted-otherwise", "{name} is {found}\nas in the other layers, it should be {expected}", "this layer's weights were converted wrongly: parts are swapped, transposed or taken from another layer"},
+    {"made-of", "{name} = {parts}"},
+    {"suspect-mapping", "if its code is right, suspect the conversion; the port's weights are:"},
+    {"in-compiled-code", "the candidate runs [{module}|the model] compiled, so the fault may be the compiler's"},
     {"unrelated-weight", "the weight has nothing in common with the reference's, although others do", "it was not loaded, or is drawn from another seed"},
     {"update-differs", "the gradients match, and {tensor} does not", "the optimizer computes something else, as when it works on a shard where it needs the whole"},
     {"scalar-differs", "{tensor} differs", "one number cannot tell a factor from a constant or any other fault"},
@@ -113,8 +127,13 @@ constexpr Sentence kSentences[] = {
     {"one-run-exact", "only the [{reference}reference|candidate] was recorded in exact mode", "record both runs with --exact, or neither; a live check needs a reference without it"},
     {"input", "'{name}' of {shape}"},
     {"data-setting", "{name} is {candidate} in the candidate, and {reference} in the reference"},
-    {"other-names", "the two runs name their weights differently\n{count} of the reference's weights are not in the candidate under their names\nthe reference has {reference}, and the candidate {candidate}",
-     "[{wrapped}one model is inside a wrapper that ttrace does not know; remove it with an adapter, or rename its modules in a rules file|rename them in a rules file; a wrapper that flattens its parameters needs an adapter]"},
+    {"other-names", "the two runs name their weights differently\n{count} of the reference's weights are not in the candidate under their names, [{sketched}and sketches cannot pair them by value|nor by their values]\nthe reference has {reference}, and the candidate {candidate}",
+     "[{wrapped}one model is inside a wrapper that ttrace does not know; remove it with an adapter, or rename its modules in a rules file|record both whole and from one checkpoint, or say under `weights` in a rules file how they are converted; a wrapper that flattens its parameters needs an adapter]"},
+    {"port-routing", "the two implementations may have routed tokens differently\nin {module}, {differing} of {rows} rows differ, as they would after a tie among 16-bit scores", "check the port in FP32, or with --exact"},
+    {"ran-eagerly", "the candidate's compiled code did not run\n[{module}|the model] is compiled, but ran eagerly[{exact}, as everything does in exact mode]\nwhat did run agrees with the reference",
+     "[{exact}check the compiled job without --exact|see why torch.compile fell back to eager code, with TORCH_LOGS=recompiles]; to check only the eager code, set TORCH_COMPILE_DISABLE=1"},
+    {"compiled-function", "the candidate's compiled code did not run as it does without ttrace\na compiled function calls the model, and tracing split its graph at every module\nwhat did run agrees with the reference",
+     "compile the model or its blocks, and not the function; to check only the eager code, set TORCH_COMPILE_DISABLE=1"},
     {"unknown-optimizer", "the candidate is trained by an optimizer that ttrace does not know\nnone of its parameters shows a {role}\n[its optimizer steps {outside} tensor(s) that are no parameters of the model]",
      "pass the optimizer to ttrace.trace; one that keeps its own copies of the parameters needs an adapter"},
     {"no-input", "no tensor"},
@@ -137,7 +156,7 @@ constexpr Sentence kSentences[] = {
      "capture the same in both runs, or list what may be left out under `ignore` in a rules file"},
     {"weak-phase", "the comparison is too weak to be a match\nin step {step}, phase '{phase}', a typical tensor would pass with a scale error of {scale:.0f}% or an error of {error:.0f}%\n[{late}the two runs' weights drifted apart before the first traced step, perhaps through a fault]", "{way_out}"},
     {"check-in-isolation", "use `ttrace check`, or record the candidate with --isolate REFERENCE: each step then starts from the reference's weights and optimizer state, and each module from its inputs"},
-    {"check-in-fp32", "isolation did not help; run the check in FP32[{optimizer}, or at a learning rate whose updates 16 bits can hold]"},
+    {"check-in-fp32", "[{isolated}isolation did not help; ]run the check in FP32[{optimizer}, or at a learning rate whose updates 16 bits can hold]"},
     {"never-reduced", "the traced blocks end before the gradients are reduced\nin step {step}, {tensor_id} is still each rank's own, and no optimizer has stepped", "put the whole step into one block, or choose --steps so that the last block steps the optimizer"},
     {"nothing-matched", "no result of the step was found to match", "leave less out with the rules file"},
 
@@ -229,6 +248,13 @@ constexpr Sentence kSentences[] = {
     {"all-recorded-whole", "sketches could not settle it, so both runs were recorded again whole"},
     {"no-room-for-whole", "max-jobs left no room to record whole what the sketches could not settle"},
     {"wide-sketches", "the bounds are wide, and isolation cannot tighten them on sketches; --exact can"},
+    {"resumed", "the candidate was taken to resume at the reference's step {step}; steps are numbered as in the reference"},
+    {"decoding-joined", "one run feeds its sequences piece by piece; its calls were joined along the positions"},
+    {"ran-compiled", "the [{candidate}candidate|reference] ran [{first}|the model][ and {more} more modules] [{graph}inside a CUDA graph|compiled]; of that code, only the borders, gradients and updates were compared"},
+    {"not-compiled", "the [{candidate}candidate|reference]'s compiled code did not run as it does without ttrace"},
+    {"compiled-by-layer", "to narrow it down, the candidate ran again with each layer compiled apart"},
+    {"not-by-layer", "the fault did not show when each layer was compiled apart, so it needs the larger graph"},
+    {"dropout-not-audited", "dropout itself was not checked, since the two runs' modules do not line up one by one"},
     {"fewer-steps", "steps {begin}:{end} were asked for, and it ends after step {last}"},
 };
 // clang-format on

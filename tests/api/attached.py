@@ -3,6 +3,7 @@
 A warm server's Python read its .pth files before TTRACE_DIR was set, so this reads ours again.
 """
 
+import atexit
 import site
 import sys
 import sysconfig
@@ -16,4 +17,6 @@ script = Path(sys.argv[0])
 sys.path.insert(0, str(script.parent))
 text = script.read_text()
 text = text if "# as it is" in text else without_the_two_lines(text)
+atexit._clear()  # The server runs none, and this is to run only the job's own.
 exec(compile(text, script, "exec"), {"__name__": "__main__", "__file__": str(script)})
+atexit._run_exitfuncs()

@@ -10,7 +10,16 @@ from harness import ROOT
 
 # A package may import those after it.
 LAYERS = [
-    *("__init__", "__main__", "pytest_plugin", "_api", "_attach", "_session", "_capture"),
+    *(
+        "__init__",
+        "__main__",
+        "pytest_plugin",
+        "_api",
+        "_kernels",
+        "_attach",
+        "_session",
+        "_capture",
+    ),
     *(
         "_distributed",
         "adapters",

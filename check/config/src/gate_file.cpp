@@ -26,6 +26,7 @@ void apply_to_candidate(Gate::Candidate& candidate, const std::string& key, cons
   if (key == "calibrate") candidate.always_calibrate = candidate.calibrate = parse_bool(text);
   if (key == "narrow") candidate.narrow = parse_bool(text);
   if (key == "false-alarm-rate") candidate.options.false_alarm_rate = parse_rate(text);
+  if (key == "step-offset") candidate.options.step_offset = parse_step(text);
   if (key == "rules") candidate.options.rules = load(expand_path(text));
 }
 
@@ -61,7 +62,7 @@ class GateReader {
     const auto fields =
         file_.fields(file_.root(), {"reference", "candidates", "steps", "timeout", "total-timeout",
                                     "max-jobs", "calibrate", "narrow", "false-alarm-rate", "rules",
-                                    "dir", "exact", "sketch"});
+                                    "dir", "exact", "sketch", "forward-only"});
     // The top-level settings go into a placeholder, which gives every candidate its defaults.
     gate_.candidates.resize(1);
     for (const YamlValue& field : fields) {
@@ -134,8 +135,8 @@ class GateReader {
 
   /// A map by name, or a list whose items have a `name`.
   void read_candidates(const YamlValue& all) {
-    std::vector<std::string> known = {"command",   "matrix", "timeout",         "rules",
-                                      "calibrate", "narrow", "false-alarm-rate"};
+    std::vector<std::string> known = {"command",   "matrix", "timeout",          "rules",
+                                      "calibrate", "narrow", "false-alarm-rate", "step-offset"};
     if (all.node.IsSequence()) {
       known.emplace_back("name");
       for (const YamlValue& job : YamlFile::items(all)) {
@@ -247,6 +248,7 @@ void apply_setting(Gate& gate, const std::string& key, const std::string& text,
   if (key == "dir") gate.folder = expand_path(text);
   if (key == "steps") gate.steps = parse_step_range(text);
   if (key == "exact") gate.exact = parse_bool(text);
+  if (key == "forward-only") gate.forward_only = parse_bool(text);
   if (key == "sketch") gate.sketching = parse_bool(text) ? Sketching::always : Sketching::never;
   if (key == "max-jobs") gate.max_jobs = parse_job_count(text);
   if (key == "total-timeout") gate.total_timeout = parse_duration(text);

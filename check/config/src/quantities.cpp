@@ -97,6 +97,12 @@ Steps parse_step_range(const std::string& text) {
               fmt::format("write {0}{1}:{2} for step {1} alone", first, steps.begin, steps.end));
 }
 
+int parse_step(const std::string& text) {
+  if (text.empty() || text.size() > 9 || text.find_first_not_of("0123456789") != std::string::npos)
+    throw Error(fmt::format("'{}' is no step", text), {}, "write its number, counted from 0");
+  return std::stoi(text);
+}
+
 int parse_job_count(const std::string& text) {
   if (means_no_limit(text)) return INT_MAX;
   const auto terms = split_terms(text);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "conversion_rules.h"
 #include "ttrace/quantities.h"
 #include "yaml_file.h"
 
@@ -15,9 +16,14 @@ class RulesParser {
       : source_(source), file_(text, "the rules in " + source) {}
 
   Rules parse() {
-    for (const auto& body : file_.fields(file_.root(), {"rename", "layouts", "ignore", "waive"})) {
+    for (const auto& body :
+         file_.fields(file_.root(), {"rename", "weights", "layouts", "ignore", "waive"})) {
       if (body.key == "rename") {
         read_renames(body);
+      } else if (body.key == "weights") {
+        for (const auto& entry :
+             file_.entries(body, "the candidate's name, a colon and what it is made of"))
+          rules_.conversions_.push_back({read_conversion(file_, entry), where(entry.key_line)});
       } else if (body.key == "layouts") {
         read_layouts(body);
       } else if (body.key == "ignore") {

@@ -43,13 +43,14 @@ void expect_success(const Recording& recording, const JobResult& result,
     throw job_error("wrote no trace, and returned while its processes were running",
                     "use a command that waits for its ranks: end it with `wait` after `&`");
   }
-  throw job_error(
+  throw NoTrace(job_error(
       "wrote no trace",
       fmt::format(
           "let the script reach step {}, with TTRACE_DIR set and its folder shared on every "
-          "node; if it steps no torch optimizer, put `with ttrace.trace(model, optimizer):` "
+          "node; if it trains nothing, pass --forward-only; if it steps no torch optimizer, put "
+          "`with ttrace.trace(model, optimizer):` "
           "around the training step, without path= or against=",
-          recording.run.steps.begin));
+          recording.run.steps.begin)));
 }
 
 void expect_whole_trace(const Recording& recording) {

@@ -105,7 +105,11 @@ Finding blame_call(const CheckInput& in, const TensorResult& failed) {
 
 std::optional<Finding> skipped_call(const CheckInput& in, const TensorResult& missing) {
   const TensorId& id = missing.id();
+  const auto hides_it = [&](const std::string& region) {
+    return is_within(id.module, in.runs.rules.rename(region));
+  };
   if (in.candidate.find_call(id.module, id.call) != nullptr ||
+      std::ranges::any_of(in.candidate.info().compiled, hides_it) ||
       !in.reference.modules_with_weights().contains(id.module))
     return std::nullopt;
   Finding finding = finding_on(id, Phase::forward, in.candidate.ranks());

@@ -6,6 +6,7 @@
 #include "causes/causes.h"
 #include "culprit.h"
 #include "graph/settings.h"
+#include "suspects.h"
 
 namespace ttrace {
 namespace {
@@ -166,6 +167,7 @@ Diagnosis diagnose(const CheckInput& in, Turn turn, const CheckResult& checked) 
     diagnosis = turn == Turn::isolation ? diagnose_isolated(in, checked.differing)
                                         : Diagnosis{root_causes(in, turn, checked.differing)};
   }
+  for (Finding& finding : diagnosis.findings) add_suspects(in, finding);
   // An update that was never made comes before one that is wrong.
   Findings& findings = diagnosis.findings;
   // After clipping, a factor on all gradients is only the effect of one that is missing.

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
 #include <set>
 #include <utility>
 
@@ -40,7 +39,10 @@ class RunGraph::Builder {
       keep_outer_stages(*tensor);
       tensor->shards.shrink_to_fit();
     }
-    sort();
+    std::erase_if(seen_, [&](const Tensor* tensor) {
+      return tensor->shards.empty() && graph_.tensors_.erase(tensor->id) > 0;
+    });
+    graph_.sort(seen_);
     graph_.forward_dtype_ = coarsest_dtype(false);
     graph_.step_dtype_ = coarsest_dtype(true);
     graph_.weight_dtype_ = dtype_of_most_matrices(false);
@@ -100,7 +102,7 @@ class RunGraph::Builder {
       if (added) {
         const int parent = call.parent < 0 ? -1 : nodes[static_cast<std::size_t>(call.parent)];
         graph_.calls_.push_back({.module = module, .index = index, .parent = parent});
-        (parent < 0 ? outermost_ : node(parent).children).push_back(nodes[row]);
+        if (parent >= 0) node(parent).children.push_back(nodes[row]);
         // Each file is within the limit, but their calls may chain up.
         if (depths_.emplace_back(parent < 0 ? 1 : depths_[parent] + 1) > kMaxCallDepth)
           throw past_limit(file, "nest deeper", kMaxCallDepth);
@@ -196,57 +198,6 @@ class RunGraph::Builder {
     std::erase_if(tensor.recomputed, inner);
   }
 
-  /// Appends a call's events, and returns the depth after it.
-  int walk(int index, int depth, std::vector<std::pair<int, bool>>& events) {
-    node(index).depth_before = depth;
-    events.emplace_back(index, true);
-    for (const int child : node(index).children) depth = walk(child, depth, events);
-    events.emplace_back(index, false);
-    return node(index).depth_after = depth + (node(index).children.empty() ? 1 : 0);
-  }
-
-  void sort() {
-    std::erase_if(seen_, [&](const Tensor* tensor) {
-      return tensor->shards.empty() && graph_.tensors_.erase(tensor->id) > 0;
-    });
-    for (const Tensor* tensor : seen_) {
-      if (tensor->call >= 0) node(tensor->call).tensors.push_back(tensor);
-    }
-    std::vector<std::pair<int, bool>> events;
-    int depth = 0;
-    for (const int index : outermost_) depth = walk(index, depth, events);
-
-    // Parameters go in the order in which their modules ran, and those of no call go last.
-    std::map<std::string, std::size_t> began;
-    for (const auto& [index, entering] : events)
-      began.try_emplace(node(index).module, began.size());
-    std::vector<std::vector<const Tensor*>> by_module(began.size() + 1);
-    for (const Tensor* tensor : seen_) {
-      if (tensor->call >= 0) continue;
-      const auto found = began.find(tensor->id.module);
-      by_module[found != began.end() ? found->second : began.size()].push_back(tensor);
-    }
-    const auto parameters = by_module | std::views::join;
-    const auto append = [&](auto tensors, Role role) {
-      for (const Tensor* tensor : tensors) {
-        if (tensor->id.role == role) graph_.order_.push_back(tensor);
-      }
-    };
-    for (const Role role : {Role::weight, Role::buffer}) append(parameters, role);
-    for (const auto& [index, entering] : events) {
-      append(std::span(node(index).tensors), entering ? Role::input : Role::output);
-    }
-    for (const auto& [index, entering] : events | std::views::reverse) {
-      append(std::span(node(index).tensors), entering ? Role::input_grad : Role::output_grad);
-    }
-    for (const Role role :
-         {Role::grad_norm, Role::gradient, Role::state, Role::update, Role::master}) {
-      append(parameters, role);
-    }
-    std::uint32_t index = 0;
-    for (const Tensor* tensor : graph_.order_) graph_.tensors_.at(tensor->id)->index = index++;
-  }
-
   [[nodiscard]] DType coarsest_dtype(bool with_backward) const {
     DType dtype = DType::f64;
     for (const Tensor* tensor : graph_.order_) {
@@ -319,14 +270,13 @@ class RunGraph::Builder {
   std::map<std::string, std::string> names_;
   std::map<std::string, std::map<int, int>> first_index_;
   std::map<int, std::set<int>> stages_of_;
-  std::vector<int> outermost_;
   std::vector<int> depths_;  ///< Of each call.
   std::vector<Tensor*> seen_;
 };
 
 RunGraph::RunGraph(std::vector<TraceFile> files, const RunGraph* reference, const Rules& rules,
                    HeldValues* held)
-    : files_(std::move(files)), info_(files_) {
+    : files_(std::move(files)), info_(files_), step_(files_.front().header().step) {
   Builder(*this, reference, rules, held).build();
 }
 

@@ -22,6 +22,8 @@ struct CompareOptions {
   /// Without a calibration, uses the tightest thresholds that one might give. A correct run may
   /// fail these, but one that passes them needs no calibration.
   bool tight = false;
+  /// The reference's step that the candidate's step 0 is. If unset, a resumed run is recognized.
+  std::optional<int> step_offset;
 };
 
 /// Checks a candidate's trace against a reference's. Bad input gives the verdict `incomparable`.

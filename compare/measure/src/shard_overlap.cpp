@@ -24,7 +24,7 @@ class BlockHasher {
     const auto begin = first * size_ / kChecksumBlock * kChecksumBlock;
     const auto last = (first + count) * size_;
     const auto end = touched_ || last == bytes_ ? last : last / kChecksumBlock * kChecksumBlock;
-    if (begin < end) shard_.file->hash_blocks(*shard_.record, {begin, end});
+    if (begin < end && !shard_.derived) shard_.file->hash_blocks(*shard_.record, {begin, end});
   }
 
  private:

@@ -49,8 +49,9 @@ const Tensor* find_partner(const RunGraph& reference, const RunGraph& candidate,
 
 }  // namespace
 
-Correspondence pair_runs(RunGraph reference, RunGraph candidate, const Rules& rules) {
-  SampleMap samples = match_samples(reference, candidate);
+Correspondence pair_runs(RunGraph reference, RunGraph candidate, const Rules& rules,
+                         std::optional<SampleMap> known) {
+  SampleMap samples = known ? std::move(*known) : match_samples(reference, candidate);
   std::vector<const Tensor*> partners;
   for (const Tensor* tensor : reference.tensors())
     partners.push_back(find_partner(reference, candidate, *tensor));

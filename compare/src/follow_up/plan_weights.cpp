@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "graph/assembly.h"
+#include "translate/rows.h"
 #include "ttrace/compare.h"
 #include "ttrace/trace.h"
 
@@ -20,6 +20,9 @@ void plan_weights(const std::filesystem::path& reference, const Rules& rules,
   for (const TraceFile& file : graph.files()) file.verify();
 
   Plan::Writer writer(plan);
+  const Shapes shapes = weight_shapes(graph);
+  const auto conversions = conversions_by_rule(rules, shapes);
+  std::map<std::string, const Tensor*> by_name;
   for (const Tensor* tensor : graph.tensors()) {
     if (tensor->id.role != Role::weight || !tensor->missing().empty()) continue;
     const std::string name = join_name(tensor->id.module, tensor->id.path);
@@ -33,6 +36,8 @@ void plan_weights(const std::filesystem::path& reference, const Rules& rules,
                   {"its ranks hold different values, and nothing declares how they are sharded"},
                   "take the weights from a reference on one rank");
     }
+    by_name[name] = tensor;
+    if (std::ranges::count(conversions, name, &Conversion::name) > 0) continue;
     const auto size = static_cast<std::int64_t>(size_of(tensor->dtype()));
     std::vector<std::byte> whole(static_cast<std::size_t>(element_count(assembly->shape) * size));
     for (const Tile& tile : assembly->tiles) {
@@ -44,9 +49,21 @@ void plan_weights(const std::filesystem::path& reference, const Rules& rules,
     writer.add_weight(name, tensor->dtype(), assembly->shape, whole.data(),
                       rules.layout(tensor->id));
   }
+  for (const Conversion& conversion : conversions) {
+    const Dense made = convert(conversion, shapes, [&](const std::string& name) {
+      return Dense::of(assemble(by_name.at(name)->shards, {}).value());
+    });
+    const Tensor& first = *by_name.at(conversion.parts.front().name);
+    const DType dtype = finer(first.dtype(), DType::f32);
+    writer.add_weight(conversion.name, dtype, made.shape, narrow(made.values, dtype).data(),
+                      rules.layout({.role = Role::weight, .path = conversion.name}));
+  }
   // A later pipeline stage may know a tied weight only by its second name.
   auto renames = rules.renames();
-  for (const auto& [alias, name] : graph.info().aliases) renames.push_back({alias, name});
+  for (const auto& [alias, name] : graph.info().aliases) {
+    if (std::ranges::count(conversions, alias, &Conversion::name) == 0)
+      renames.push_back({alias, name});
+  }
   writer.commit(renames);
 }
 

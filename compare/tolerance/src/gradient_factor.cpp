@@ -41,7 +41,9 @@ double usual_gradient_factor(const Correspondence& runs) {
 }
 
 double nearest_gradient_factor(const Correspondence& runs, int output_slices, double seen) {
-  const auto& [reference, candidate, rules, samples, partners, list_items] = runs;
+  const RunGraph& reference = runs.reference;
+  const RunGraph& candidate = runs.candidate;
+  const SampleMap& samples = runs.samples;
   double best = usual_gradient_factor(runs);
   if (!(seen > 0) || !std::isfinite(seen)) return best;
   // The mask that says which tokens count never passes through a module.

@@ -45,6 +45,27 @@ std::vector<Rename> Rules::renames() const {
   return renames;
 }
 
+std::vector<Conversion> Rules::conversions(const std::vector<std::string>& names) const {
+  std::vector<Conversion> found;
+  std::set<std::string> made;
+  for (const auto& rule : conversions_) {
+    const std::string& pattern = rule.value.parts.front().name;
+    for (const std::string& name : names) {
+      if (!matches(pattern, name)) continue;
+      const auto fill = [&](std::string& text) {
+        text = renamed({pattern, text}, name).value_or(text);
+      };
+      Conversion conversion = rule.value;
+      fill(conversion.name);
+      for (Conversion::Part& part : conversion.parts) fill(part.name);
+      if (!made.insert(conversion.name).second) continue;
+      found.push_back(std::move(conversion));
+      rule.used = true;
+    }
+  }
+  return found;
+}
+
 std::optional<Split> Rules::layout(const TensorId& id) const {
   const auto* rule = first_of(layouts_, [&](const auto& r) { return selects(r.first, id); });
   return rule != nullptr ? std::optional(rule->second) : std::nullopt;
@@ -71,6 +92,7 @@ std::vector<Evidence> Rules::unused() const {
     }
   };
   collect(renames_);
+  collect(conversions_);
   collect(layouts_);
   collect(ignored_);
   collect(waivers_);

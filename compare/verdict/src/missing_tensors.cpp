@@ -87,8 +87,12 @@ std::optional<Evidence> excuse(const CheckInput& in, const TensorResult& result,
     if ((leaves_call(id.role) || is_pseudo_module(id.module)) &&
         in.reference.call(call).parent >= 0)
       call = in.reference.call(call).parent;
-    // The model's own results are inside nothing.
-    if (id.role == Role::output && call == result.tensor().call) return std::nullopt;
+    // The model's own results are inside nothing. But another implementation need not return all
+    // of them, such as a cache or a loss.
+    const Translation& translation = in.runs.translation;
+    if (id.role == Role::output && call == result.tensor().call &&
+        !((translation.is_port() || translation.decodes) && result.pair.candidate == nullptr))
+      return std::nullopt;
     if (const CallNode* around = matching_enclosure(in, call, is_backward(id.role)))
       return Evidence{"boundary-matches", {{"module", around->module}}};
     if (gradients_match) return Evidence{"gradients-match"};

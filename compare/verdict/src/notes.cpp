@@ -107,6 +107,28 @@ std::vector<Evidence> notes_on_settings(const CheckInput& in) {
   return notes;
 }
 
+std::vector<Evidence> notes_on_translation(const CheckInput& in) {
+  std::vector<Evidence> notes;
+  const Translation& translation = in.runs.translation;
+  if (translation.step_offset != 0)
+    notes.push_back(Evidence{"resumed", {{"step", translation.step_offset}}});
+  if (translation.decodes) notes.push_back(Evidence{"decoding-joined"});
+  for (const RunGraph* run : {&in.reference, &in.candidate}) {
+    const RunInfo& info = run->info();
+    const bool candidate = run == &in.candidate;
+    if (!info.compiled.empty()) {
+      notes.push_back(Evidence{"ran-compiled",
+                               {{"candidate", candidate},
+                                {"first", *info.compiled.begin()},
+                                {"more", info.compiled.size() - 1},
+                                {"graph", !info.cuda_graphs.empty()}}});
+    }
+    if (!info.uncompiled.empty())
+      notes.push_back(Evidence{"not-compiled", {{"candidate", candidate}}});
+  }
+  return notes;
+}
+
 std::vector<Evidence> notes_on_exactness(const CheckInput& in) {
   std::vector<Evidence> notes;
   if (in.reference.uses_fp8() || in.candidate.uses_fp8()) notes.push_back(Evidence{"fp8-on-twins"});

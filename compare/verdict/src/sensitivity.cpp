@@ -105,10 +105,11 @@ std::optional<Evidence> too_weak(const Report& report) {
             ? phase.scale < kGrossUpdate || report.sensitivity.update_error < kGrossUpdate / 2
             : phase.scale < kGrossScale && phase.error < kGrossError;
     if (shows_gross && !late) continue;
-    const Evidence way_out =
-        report.isolated
-            ? Evidence{"check-in-fp32", {{"optimizer", phase.phase == Phase::optimizer}}}
-            : Evidence{"check-in-isolation"};
+    const Evidence way_out = report.isolated || !report.can_substitute
+                                 ? Evidence{"check-in-fp32",
+                                            {{"isolated", report.isolated},
+                                             {"optimizer", phase.phase == Phase::optimizer}}}
+                                 : Evidence{"check-in-isolation"};
     return Evidence{"weak-phase",
                     {{"phase", phase.phase},
                      {"step", phase.step},

@@ -74,16 +74,16 @@ Report with_verdict(Report report, const Rules& rules) {
   if (!report.findings.empty()) {
     report.problem.reset();
     report.verdict = Verdict::diverged;
-    if (!report.exact && is_small_and_unexplained(report))
+    if (!report.exact && report.compiled.empty() && is_small_and_unexplained(report))
       report.notes.push_back(Evidence{"try-exact", {{"diverged", true}}});
     return report;
   }
   if (!report.problem) report.problem = lack_of_coverage(report);
   if (!report.problem) {
     report.problem = too_weak(report);
-    if (report.problem && !report.exact)
+    if (report.problem && !report.exact && report.compiled.empty())
       report.notes.push_back(Evidence{"try-exact", {{"diverged", false}}});
-    if (!report.isolated && report.remedy != Remedy::load_weights &&
+    if (!report.isolated && report.can_substitute && report.remedy != Remedy::load_weights &&
         (report.problem || has_wide_bounds(report)))
       report.remedy = Remedy::isolate;
   }

@@ -105,6 +105,9 @@ void RunInfo::read_fact(const std::string& key, const std::string& value) {
   if (head == "dropout_rate") fused_dropout_rates[name] = std::strtod(value.c_str(), nullptr);
   if (key == "padding_flag") padding_flag = value;
   if (key == "dropout_flags") dropout_flags = value;
+  if (head == "compiled") compiled.insert(name);
+  if (head == "compiled" && value == "cuda_graph") cuda_graphs.insert(name);
+  if (head == "uncompiled") uncompiled[name] = value;
   if (key == "exact") exact = true;
   if (const auto leak = head == "leak" ? parse_leak(value) : std::nullopt) leaks.insert(*leak);
   if (key == "roles") has_roles_ = true;

@@ -23,6 +23,7 @@ def compare(
     rules: str | os.PathLike[str] | None = None,
     steps: str | None = None,
     false_alarm_rate: float | None = None,
+    step_offset: int | None = None,
 ) -> Report:
     """Checks a candidate's trace against a reference's, as `ttrace compare` does.
 
@@ -35,6 +36,7 @@ def compare(
         steps: Which steps to compare, as "A:B". The default is all of the reference's.
         false_alarm_rate: The chance that a correct candidate is said to diverge. The default is
             that of the command.
+        step_offset: The reference's step at which the candidate resumes from a checkpoint.
 
     Raises:
         TraceError: An option or the rules file is malformed.
@@ -42,7 +44,9 @@ def compare(
     from ttrace import _core
 
     chosen = step_range(steps)
-    return parse_report(_core.compare(reference, candidate, rules, chosen, false_alarm_rate))
+    return parse_report(
+        _core.compare(reference, candidate, rules, chosen, false_alarm_rate, step_offset)
+    )
 
 
 def assert_match(
@@ -52,11 +56,17 @@ def assert_match(
     rules: str | os.PathLike[str] | None = None,
     steps: str | None = None,
     false_alarm_rate: float | None = None,
+    step_offset: int | None = None,
 ) -> Report:
     """As `compare`, but raises `MatchError` for any verdict other than "match"."""
     __tracebackhide__ = True  # pytest then points at the caller.
     report = compare(
-        reference, candidate, rules=rules, steps=steps, false_alarm_rate=false_alarm_rate
+        reference,
+        candidate,
+        rules=rules,
+        steps=steps,
+        false_alarm_rate=false_alarm_rate,
+        step_offset=step_offset,
     )
     if not report:
         raise MatchError(report)

@@ -38,7 +38,7 @@ def _validate_live_options(
     from ttrace import _core
 
     try:  # Bad options raise, and missing traces do not.
-        _core.compare(os.devnull, os.devnull, rules, None, false_alarm_rate)
+        _core.compare(os.devnull, os.devnull, rules, None, false_alarm_rate, None)
     except TraceError as failure:
         if not policy.continues:
             raise

@@ -80,6 +80,15 @@ def find_training(called: nn.Module | None, optimizers: list[Any]) -> Training |
     return Training(chunks, next(o for o in optimizers if not inside.isdisjoint(held_by([o]))))
 
 
+def outermost_holder(called: nn.Module) -> nn.Module:
+    """The largest module around it. A script may call `model.forward`, which is not seen."""
+    modules = live_instances("torch.nn", "Module", collect=True)
+    holders = (
+        m for m in modules if "_modules" in vars(m) and any(c is called for c in m.modules())
+    )
+    return max(holders, key=lambda module: len(list(module.modules())), default=called)
+
+
 def _trained_in(module: nn.Module, held: dict[int, None]) -> set[int]:
     return held.keys() & map(id, module.parameters())
 

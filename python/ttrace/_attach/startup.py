@@ -58,14 +58,16 @@ def _attach(folder: Path) -> None:
 
     # A rank may receive before its first step what another sends inside its own.
     run = folder / "run.json"
-    if run.is_file() and json.loads(run.read_bytes()).get("exact"):
+    asked = json.loads(run.read_bytes()) if run.is_file() else {}
+    if asked.get("exact"):
         from ttrace._session import exact
 
         exact.start()
     if not explicit_calls.in_running_code():
         from ttrace._attach.attachment import Attachment
+        from ttrace._attach.forward_only import ForwardOnly
 
-        _detach = Attachment(folder, detach).detach
+        _detach = (ForwardOnly if asked.get("forward_only") else Attachment)(folder, detach).detach
 
 
 class _TorchFinder:

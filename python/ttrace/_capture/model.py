@@ -21,6 +21,7 @@ class Submodule:
     chunk: int
     inside_layer: bool
     hooked: nn.Module  # The module, or the wrapper that calls its `forward`.
+    wrappers: list[nn.Module]  # The outermost first.
 
 
 @dataclasses.dataclass
@@ -94,21 +95,23 @@ class Model:
         self._buffers: dict[int, Weight] = {}
         self.chunks: list[nn.Module] = []
         for index, chunk in enumerate(chunks_of(model)):
-            root, hooked = self._unwrap(chunk)
+            root, hooked, wrappers = self._unwrap(chunk)
             self.chunks.append(root)
-            self._walk(Submodule("", root, index, False, hooked), {}, set(), is_layer=False)
+            self._walk(
+                Submodule("", root, index, False, hooked, wrappers), {}, set(), is_layer=False
+            )
         self.parameters = list(self._parameters.values())
         self.buffers = list(self._buffers.values())
         self.traced = TracedModel(self.chunks, [s.module for s in self.submodules], self._wrappers)
 
-    def _unwrap(self, module: nn.Module) -> tuple[nn.Module, nn.Module]:
-        """The innermost module, and the one to hook."""
-        hooked = module
+    def _unwrap(self, module: nn.Module) -> tuple[nn.Module, nn.Module, list[nn.Module]]:
+        """The innermost module, the one to hook, and the wrappers."""
+        hooked, first = module, len(self._wrappers)
         while (inner := self.adapter.wrapped_module(module)) is not None:
             self._wrappers.append(module)
             hooked = hooked if self.adapter.skips_hooks(module) else inner
             module = inner
-        return module, hooked
+        return module, hooked, self._wrappers[first:]
 
     def _walk(
         self, at: Submodule, ancestors: dict[str, nn.Module], seen: set[int], *, is_layer: bool
@@ -126,9 +129,11 @@ class Model:
         holds_layers = isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential))
         for key, wrapper in module._modules.items():
             if wrapper is not None:
-                child, hooked = self._unwrap(wrapper)
+                child, hooked, wrappers = self._unwrap(wrapper)
                 name = self.adapter.module_name(_join(at.name, key), child, ancestors)
-                below = Submodule(name, child, at.chunk, at.inside_layer or is_layer, hooked)
+                below = Submodule(
+                    name, child, at.chunk, at.inside_layer or is_layer, hooked, wrappers
+                )
                 self._walk(below, ancestors, seen, is_layer=holds_layers and key.isdigit())
 
     def _add_weights(self, found: dict[int, Weight], at: Submodule, tensors: Any) -> None:

@@ -13,7 +13,8 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from ttrace._capture import tap, tree
-from ttrace._capture.hook import Guard, uncompiled
+from ttrace._capture.compiled import CompiledRegions, border_of
+from ttrace._capture.hook import Guard, Hook, uncompiled
 from ttrace._capture.model import Model, Submodule, Weight
 from ttrace._capture.selection import Selection
 from ttrace._errors import error
@@ -77,7 +78,10 @@ def _remove(handles: list[RemovableHandle], copies: dict[int, Any]) -> None:
 class ModuleHooks:
     """Lives for one block."""
 
-    def __init__(self, tracer: Any, model: Model, selection: Selection) -> None:
+    def __init__(
+        self, tracer: Any, model: Model, selection: Selection, compiled: CompiledRegions
+    ) -> None:
+        self._compiled = compiled
         self._stages: dict[str, str] = {}
         # The calls of modules with weights, by the dtype of autocast.
         self._autocast: collections.Counter[torch.dtype | None] = collections.Counter()
@@ -120,9 +124,11 @@ class ModuleHooks:
         undo.callback(self._frames.clear)  # An interrupted call's frame holds on to the graph.
         adapter = self._model.adapter
         with_weights = {id(module) for p in self._model.parameters for module, _ in p.holders}
+        regions = {id(at): self._compiled.inside(at) for at in self._compiled.regions}
+        hidden = {id(at) for inside in regions.values() for at in inside}
         for submodule in self._model.submodules:
             module = submodule.module
-            if adapter.is_placeholder(module):
+            if id(submodule) in hidden or adapter.is_placeholder(module):
                 continue
             info = capture.ModuleInfo(
                 submodule.name,
@@ -133,6 +139,11 @@ class ModuleHooks:
                 *adapter.declared_placements(module),
             )
             hook = bind(enter, submodule, info, adapter.has_fused_norm(module))
+            if id(submodule) in regions:
+                modules = (at.module for at in (submodule, *regions[id(submodule)]))
+                weights = [weight for inner in modules for weight in held.get(id(inner), ())]
+                self._wrap_region(submodule, weights, (hook, leave), guard, undo)
+                continue
             hooked = submodule.hooked
             handles.append(hooked.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
             handles.append(hooked.register_forward_hook(leave, always_call=True))
@@ -140,12 +151,48 @@ class ModuleHooks:
                 # Last of all, after any hook that gathers the weights.
                 handles.append(module.register_forward_pre_hook(bind(record, held[id(module)])))
 
+    def _wrap_region(
+        self,
+        region: Submodule,
+        weights: list[Weight],
+        hooks: tuple[Hook, Hook],
+        guard: Guard,
+        undo: contextlib.ExitStack,
+    ) -> None:
+        """Takes the place of the border's call, because a module may have its hooks compiled too."""
+        border: Any = border_of(region)
+        call, (enter, leave) = border._compiled_call_impl or border._call_impl, hooks
+
+        @guard
+        def record(role: str) -> None:
+            for weight in weights:
+                if self._unrecorded.get(id(weight), ("",))[0] == role:
+                    self._record_weight(weight, *weight.stored)
+
+        def traced_call(*args: Any, **kwargs: Any) -> Any:
+            enter(border, args, kwargs)
+            record("buffer")
+            output = None
+            # The compiler runs ops of its own, on tensors without values.
+            torch._C._autograd._enable_record_function(False)
+            try:
+                output = call(*args, **kwargs)
+            finally:
+                torch._C._autograd._enable_record_function(True)
+                record("weight")  # By now, a framework has gathered it.
+                leave(border, args, output)
+            return output
+
+        undo.callback(vars(border).__setitem__, "_compiled_call_impl", border._compiled_call_impl)
+        vars(border)["_compiled_call_impl"] = traced_call
+
     @property
     def facts(self) -> dict[str, str]:
         """What only the running calls can tell."""
         extent = "partial" if 2 * self._autocast[None] > self._autocast.total() else "1"
         dtypes = (str(dtype).removeprefix("torch.") for dtype in self._autocast if dtype)
-        return self._stages | {f"arithmetic:{dtype}": extent for dtype in dtypes}
+        arithmetic = {f"arithmetic:{dtype}": extent for dtype in dtypes}
+        return self._stages | arithmetic | self._compiled.facts()
 
     def record_unused_weights(self) -> None:
         """Records the weights whose own modules have not been called, before they change."""
@@ -195,6 +242,7 @@ class ModuleHooks:
         frames.append(None)
         if ignored:
             return
+        self._compiled.note_call(at)
         inputs = list(tree.tensors(_arguments(type(at.module), *call)))
         if inputs and fused_norm:
             inputs[0] = ("~before_norm", inputs[0][1])

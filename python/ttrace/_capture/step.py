@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ttrace._capture.compiled import CompiledRegions
 from ttrace._capture.facts import model_facts, role_facts
 from ttrace._capture.hook import Hook
 from ttrace._capture.model import Model, Weight
@@ -16,7 +17,7 @@ from ttrace._capture.module_hooks import ModuleHooks
 from ttrace._capture.optimizer_hooks import OptimizerHooks
 from ttrace._capture.selection import Selection
 from ttrace._distributed.world import world
-from ttrace._errors import TraceError, error, notice
+from ttrace._errors import TraceError, error
 from ttrace._introspect import stack_frames
 from ttrace._native import capture
 from ttrace.adapters._registry import current_adapter
@@ -128,7 +129,7 @@ class StepCapture:
         self, model: Model, optimizer: Any, selection: Selection, weights: list[Weight]
     ) -> None:
         tracer, undo = self._tracer, self._hooks
-        modules = ModuleHooks(tracer, model, selection)
+        modules = ModuleHooks(tracer, model, selection, CompiledRegions(model, self._run, undo))
         optimizers = OptimizerHooks(
             tracer,
             model,
@@ -141,9 +142,6 @@ class StepCapture:
         )
         if self._run.isolated:
             modules.substitute_weights()
-        if any(map(_is_compiled, [*model.traced.wrappers, *model.traced.modules])):
-            notice("torch.compile skips hooks, so the traced steps run eagerly")
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
         modules.attach(self._guard, undo)
         optimizers.attach(optimizer, self._guard, undo)
         tracer.observe_ops(True)
@@ -201,14 +199,6 @@ def source_line() -> str:
                 file = file.removeprefix(os.path.join(os.getcwd(), ""))
             return f"{file}:{frame.f_lineno}"
     return ""
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    return (
-        "_orig_mod" in module._modules
-        or getattr(module, "_compiled_call_impl", None) is not None
-        or hasattr(module.forward, "_torchdynamo_orig_callable")
-    )
 
 
 def _describe(exception: BaseException) -> str:

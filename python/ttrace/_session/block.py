@@ -41,13 +41,14 @@ def block(
     if session.inside:
         raise error("ttrace.trace blocks cannot be nested", advice="put one around each step")
     run = session.run
-    stops = stops or run.stops or run.altered or session.unshared
+    # A forward-only step may last until the job exits, whose status must then stay its own.
+    stops = stops or (run.stops and not run.forward_only) or run.altered or session.unshared
     if stops:  # Such a run exists only for its trace, so it must not go on without one.
         policy = dataclasses.replace(policy, continues=False)
     try:
         if run.altered and session.blocks == 0:
             guard_checkpoints(Model(model).chunks)
-        if run.altered or run.stops:
+        if run.altered or (run.stops and not run.saves_checkpoints):
             skip_checkpoints(Model(model))
         with next_step(session, model, optimizer, selection, policy):
             yield

@@ -1,16 +1,15 @@
 """Turns dropout off, because its masks differ between layouts."""
 
 import contextlib
-import re
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch.nn import functional
 
+from ttrace._capture.compiled import border_of
+from ttrace._capture.dropout_rates import dropout_rates
 from ttrace._capture.model import Model
-
-_RATE = re.compile(r"dropout|pdrop|drop_(prob|rate|path)|stochastic_depth")
 
 
 class _TurnedOff(float):
@@ -26,13 +25,11 @@ def _mark_dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bo
 def turn_off(model: Model, undo: contextlib.ExitStack) -> None:
     """Zeroes the rates that modules and their configurations hold, which fused kernels read too,
     and those that are passed to `dropout` or to attention as arguments."""
+    # A subclass of float would break a compiled graph.
+    zero = 0.0 if any(border_of(at) is not None for at in model.submodules) else _TurnedOff()
     for module in model.traced.modules:
-        is_dropout = isinstance(module, torch.nn.modules.dropout._DropoutNd)
-        for owner in (module, getattr(module, "config", None)):
-            for name, value in list(getattr(owner, "__dict__", {}).items()):
-                is_rate = _RATE.search(name) or (is_dropout and name == "p")
-                if is_rate and isinstance(value, float) and value > 0:
-                    undo.enter_context(patch.object(owner, name, _TurnedOff()))
+        for owner, name in dropout_rates(module):
+            undo.enter_context(patch.object(owner, name, zero))
 
     attention: Any = functional.scaled_dot_product_attention
 

@@ -36,6 +36,7 @@ struct Gate {
   std::filesystem::path folder = "ttrace-runs";
   std::optional<Steps> steps;  ///< By default the first two, and those at a learning rate of 0.
   bool exact = false;
+  bool forward_only = false;
   Sketching sketching = Sketching::if_large;
   int max_jobs = INT_MAX;
   Duration total_timeout = kNoLimit;

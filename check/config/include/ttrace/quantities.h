@@ -19,6 +19,8 @@ inline constexpr Duration kNoLimit = Duration::max();
 [[nodiscard]] Duration parse_duration(const std::string& text);
 /// "A:B" or ":B". A bare number is refused, since it could be a count or one step.
 [[nodiscard]] Steps parse_step_range(const std::string& text);
+/// One step's number.
+[[nodiscard]] int parse_step(const std::string& text);
 /// A count of at least 1, or "none" for no limit.
 [[nodiscard]] int parse_job_count(const std::string& text);
 /// "true", "yes", "on" and their opposites.

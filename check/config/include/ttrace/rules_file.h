@@ -12,4 +12,7 @@ namespace ttrace {
 /// The same from a file's bytes. `source` names the file in messages.
 [[nodiscard]] Rules parse_rules(const std::string& text, const std::string& source);
 
+/// A rules file that says these conversions.
+[[nodiscard]] std::string to_rules_file(const std::vector<Conversion>& conversions);
+
 }  // namespace ttrace

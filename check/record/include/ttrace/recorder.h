@@ -22,6 +22,11 @@ struct Recording {
   [[nodiscard]] Recording follow_up(const std::string& suffix) const;
 };
 
+/// A job has ended well, but without a traced step.
+struct NoTrace : Error {
+  explicit NoTrace(const Error& error) : Error(error.problem()) {}
+};
+
 [[nodiscard]] int last_step(const std::filesystem::path& trace);
 
 /// Runs recordings through a launcher, within limits on their number and their total time.

@@ -33,7 +33,7 @@ bool is_wrapped(const std::string& longer, const std::string& name) {
 
 /// Weights that only go by other names, as inside an unknown wrapper, have not been dropped.
 CheckResult check_same_names(const CheckInput& in, Turn turn) {
-  if (turn != Turn::same_data) return {};
+  if (turn != Turn::same_data || in.runs.translation.is_port()) return {};
   const auto ours = weights_only_in(in, in.reference, in.candidate);
   const auto theirs = weights_only_in(in, in.candidate, in.reference);
   if (ours.empty() || theirs.empty()) return {};
@@ -46,14 +46,16 @@ CheckResult check_same_names(const CheckInput& in, Turn turn) {
       ours.size() == theirs.size() && std::ranges::all_of(ours, [&](const std::string& name) {
         return counterpart(name) != theirs.end();
       });
-  const bool any_paired = std::ranges::any_of(in.results.all, [](const TensorResult& result) {
+  const auto paired = std::ranges::count_if(in.results.all, [](const TensorResult& result) {
     return result.id().role == Role::weight && result.pair.candidate != nullptr;
   });
-  if (!wrapped && any_paired) return {};
+  const bool sketched = in.reference.has_sketches() || in.candidate.has_sketches();
+  if (!wrapped && !sketched && paired > std::ssize(ours)) return {};
   return {.incomparable =
               Evidence{"other-names",
                        {{"count", ours.size()},
                         {"wrapped", wrapped},
+                        {"sketched", sketched},
                         {"reference", ours.front()},
                         {"candidate", wrapped ? *counterpart(ours.front()) : theirs.front()}}}};
 }

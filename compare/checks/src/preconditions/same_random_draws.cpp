@@ -26,8 +26,12 @@ std::optional<std::string> module_of_first_draw(const CheckInput& in) {
     const CallNode& ours =
         in.reference.call(std::max(in.reference.producer_of(result.tensor()), 0));
     const CallNode* theirs = in.candidate.find_call(ours.module, ours.index);
+    // What a port or compiled code draws is not on record under this call.
+    const bool is_hidden =
+        in.runs.translation.is_port() || in.candidate.info().compiled.contains(ours.module);
     const bool both = theirs != nullptr && draws_unseen(in.results, in.reference, ours) &&
-                      draws_unseen(in.results, in.candidate, *theirs);
+                      (is_hidden ? in.candidate.info().has_dropout
+                                 : draws_unseen(in.results, in.candidate, *theirs));
     return both ? std::optional(ours.module) : std::nullopt;
   }
   return std::nullopt;

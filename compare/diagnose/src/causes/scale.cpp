@@ -75,13 +75,42 @@ struct Residuals {
   double of_factor = 0;
 };
 
+/// Positions that are off by one often are so only in some places, as after a prompt.
+std::optional<Explanation> offset_of_integers(const Symptom& symptom) {
+  const Alignment& all = symptom.alignment;
+  if (symptom.pair.reference->dtype() == DType::boolean) return std::nullopt;
+  std::map<double, std::int64_t> counts;
+  for (const auto& link : all.links) {
+    for (const Tile& ours : all.reference[link.reference].tiles) {
+      for (const Tile& theirs : all.candidate[link.candidate].tiles) {
+        all.visit(link, ours, theirs, [&](const ElementRun& run) {
+          if (counts.size() > 2) return;
+          std::vector<double> r(static_cast<std::size_t>(run.size));
+          std::vector<double> c(r.size());
+          ours.replica(0).read(run.reference, 1, r);
+          theirs.replica(0).read(run.candidate, 1, c);
+          for (std::size_t i = 0; i < r.size(); ++i) ++counts[c[i] - r[i]];
+        });
+      }
+    }
+  }
+  counts.erase(0);
+  if (counts.size() != 1 || counts.begin()->second < 2) return std::nullopt;
+  const auto [offset, count] = *counts.begin();
+  return {{Cause::offset, Evidence{"integer-offset",
+                                   {{"tensor", symptom.id},
+                                    {"amount", static_cast<std::int64_t>(std::abs(offset))},
+                                    {"small", offset < 0},
+                                    {"count", count},
+                                    {"total", symptom.s.count}}}}};
+}
+
 }  // namespace
 
 std::optional<Explanation> test_offset(const Symptom& symptom) {
   const Statistics& s = symptom.s;
-  if (s.count < 4 || s.sketch_width > 0 || !is_floating(symptom.pair.reference->dtype()) ||
-      symptom.has_differing_replicas())
-    return std::nullopt;
+  if (s.count < 4 || s.sketch_width > 0 || symptom.has_differing_replicas()) return std::nullopt;
+  if (!is_floating(symptom.pair.reference->dtype())) return offset_of_integers(symptom);
   const Residuals left(symptom);
   const double error = s.error * std::sqrt(left.of_constant / left.total);
   // Rounding can make a factor on numbers that are about equal look like a constant.

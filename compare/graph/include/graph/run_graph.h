@@ -62,9 +62,13 @@ class RunGraph {
                     const Rules& rules = {}, HeldValues* held = nullptr);
   RunGraph(RunGraph&&) = default;
 
+  /// The same run with other tensors, of these calls, as this step.
+  [[nodiscard]] RunGraph rebuilt(std::vector<CallNode> calls, std::deque<Tensor> tensors,
+                                 int step) &&;
+
   [[nodiscard]] const std::vector<TraceFile>& files() const { return files_; }
   [[nodiscard]] const RunInfo& info() const { return info_; }
-  [[nodiscard]] int step() const { return files_.front().header().step; }
+  [[nodiscard]] int step() const { return step_; }
   [[nodiscard]] int stages() const { return stages_; }
   [[nodiscard]] std::uint64_t digest() const;
   [[nodiscard]] bool has_sketches() const;
@@ -130,8 +134,13 @@ class RunGraph {
  private:
   class Builder;
 
+  /// Ties the tensors to their calls, and lists them in execution order.
+  void sort(const std::vector<Tensor*>& tensors);
+  int walk(int index, int depth, std::vector<std::pair<int, bool>>& events);
+
   std::vector<TraceFile> files_;
   RunInfo info_;
+  int step_ = 0;
   int stages_ = 1;
   DType forward_dtype_ = DType::f64;
   DType step_dtype_ = DType::f64;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 
 #include "graph/held_values.h"
 #include "ttrace/error.h"
@@ -8,6 +9,16 @@
 #include "ttrace/trace_file.h"
 
 namespace ttrace {
+
+/// Values that were computed from stored ones, with the record that describes them.
+struct DerivedValues {
+  Shape shape;
+  Layout layout;
+  Slice range;
+  std::vector<std::byte> bytes;
+  std::optional<double> scale;
+  std::optional<RecordView> record;
+};
 
 /// What one rank stored of a tensor in one microbatch.
 struct Shard {
@@ -21,6 +32,7 @@ struct Shard {
   int microbatch = 0;
   /// For an update: the first moment, or else the gradient, and the second moment on the same rank.
   std::array<const Shard*, 2> moments = {};
+  std::shared_ptr<const DerivedValues> derived;  ///< If set, its values are not in `file`.
 
   /// Its `kept_elements`. In the live check this is a collective, so every rank must call it, and
   /// the values last until the next `measure`.
@@ -41,6 +53,7 @@ struct Shard {
   [[nodiscard]] Sketch sketch() const { return {record->sketch_extent(), values().data}; }
   /// For a process that is known to have the values. Thread-safe, and no collective.
   [[nodiscard]] Values local_values() const {
+    if (derived) return {derived->bytes.data(), record->dtype};
     return file->has_values() ? file->values(*record) : Values{held->find(*record), record->dtype};
   }
 };

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "ttrace/conversion.h"
 #include "ttrace/error.h"
 #include "ttrace/error_model.h"
 #include "ttrace/evidence.h"
@@ -46,6 +47,7 @@ enum class Cause : std::uint8_t {
   samples,
   dropout,
   routing,
+  not_restored,
   unexplained,
 };
 
@@ -86,6 +88,7 @@ inline constexpr std::array kCauseNames = {"missing-reduction",
                                            "samples",
                                            "dropout",
                                            "routing",
+                                           "not-restored",
                                            "unexplained"};
 inline constexpr std::array kAllowanceNames = {"dtype", "ranks", "drift", "inherited-error",
                                                "kinks"};
@@ -191,6 +194,14 @@ struct Sensitivity {
   std::vector<PhaseSensitivity> phases;  ///< Those that the traces have, in order.
 };
 
+/// How the two runs' log-probabilities of each next token differ, with d = candidate - reference.
+struct LogProbabilities {
+  std::int64_t tokens = 0;
+  double mean = 0;     ///< Of |d|.
+  double largest = 0;  ///< Likewise.
+  double kl = 0;       ///< The mean of exp(-d) - 1 + d, which estimates KL(candidate, reference).
+};
+
 /// What another recording could do about a report.
 enum class Remedy : std::uint8_t {
   none,
@@ -224,6 +235,13 @@ struct Report {
   bool exact = false;     ///< Both runs computed on float64 twins.
   std::set<Leak> reference_leaks;
   std::set<Leak> candidate_leaks;
+  /// For a port: how its weights are made of the reference's. A star stands for a layer's number.
+  std::vector<Conversion> mapping;
+  std::optional<LogProbabilities> log_probabilities;  ///< Of a language model, forward only.
+  int step_offset = 0;             ///< A resumed candidate's step 0 is this step of the reference.
+  std::set<std::string> compiled;  ///< The candidate's modules that were seen only from outside.
+  /// Whether the candidate could be given the reference's tensors, module by module.
+  bool can_substitute = true;
   int audited_masks = 0;
   std::vector<Evidence> notes;  ///< A report shows equal ones once.
 };

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "ttrace/conversion.h"
 #include "ttrace/layout.h"
 #include "ttrace/plan.h"
 #include "ttrace/report.h"
@@ -17,6 +18,8 @@ class Rules {
   /// The reference's name for a module or parameter of the candidate.
   [[nodiscard]] std::string rename(const std::string& name) const;
   [[nodiscard]] std::vector<Rename> renames() const;
+  /// The `weights` rules that apply to these names of the reference's, with their stars filled in.
+  [[nodiscard]] std::vector<Conversion> conversions(const std::vector<std::string>& names) const;
   [[nodiscard]] std::optional<Split> layout(const TensorId& id) const;
   [[nodiscard]] bool ignores(const TensorId& id) const;
   [[nodiscard]] bool has_waivers() const { return !waivers_.empty(); }
@@ -45,6 +48,7 @@ class Rules {
 
   std::vector<Rule<Rename>> renames_;
   std::vector<Rule<std::pair<std::string, Split>>> layouts_;
+  std::vector<Rule<Conversion>> conversions_;
   std::vector<Rule<std::string>> ignored_;
   std::vector<Rule<Waiver>> waivers_;
 };

@@ -17,6 +17,8 @@ struct Coverage {
 [[nodiscard]] std::vector<Evidence> notes_on_coverage(const CheckInput& in);
 /// What widened the step's tolerances, or narrowed its capture.
 [[nodiscard]] std::vector<Evidence> notes_on_settings(const CheckInput& in);
+/// On a resumed run, decoding and compiled code.
+[[nodiscard]] std::vector<Evidence> notes_on_translation(const CheckInput& in);
 /// For two runs in exact mode: where they lose digits, and what twins leave out.
 [[nodiscard]] std::vector<Evidence> notes_on_exactness(const CheckInput& in);
 

@@ -70,6 +70,11 @@ struct Run {
   /// The job is to end after so many steps, not counting those at a learning rate of 0. Once it
   /// has, the launcher replaces this with the steps that it took.
   std::optional<int> learning_steps;
+  bool saves_checkpoints =
+      false;                  ///< Although it stops early, since a candidate may resume from one.
+  bool forward_only = false;  ///< The job trains nothing, and all its calls are one step.
+  /// Compiled modules that are to run eagerly, with each of their layers compiled apart.
+  std::set<std::string> split_compiled;
 
   /// An altered job must end with its last traced block, before it can save a checkpoint.
   [[nodiscard]] bool altered() const {

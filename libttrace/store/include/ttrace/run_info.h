@@ -75,6 +75,12 @@ class RunInfo {
   /// Modules that computed with a cast of a weight's earlier values.
   std::set<std::string> stale_casts;
 
+  /// Modules that ran compiled, or as a CUDA graph, so that nothing inside them was seen.
+  std::set<std::string> compiled;
+  std::set<std::string> cuda_graphs;
+  /// By module: why its compiled code did not run. docs/format.md lists the reasons.
+  std::map<std::string, std::string> uncompiled;
+
   bool exact = false;    ///< The values are float64 twins.
   std::set<Leak> leaks;  ///< Of all ranks, in this step or before it.
 

@@ -1,0 +1,1 @@
+"""Checks one kernel against another, in this process."""
