@@ -40,6 +40,7 @@ PIP_BUILD := --no-build-isolation --no-deps $(addprefix -Ccmake.define., \
 .PHONY: setup system venv demo test build-cpp test-cpp test-python test-install test-newest \
         mutants zoo zoo-live faults accuracy bench plot sanitize wheel lint lint-python lint-cpp format clean
 .PHONY: accuracy-sketch mutants-sketch build-sanitizers fuzz fuzz-trace fuzz-yaml
+.PHONY: accuracy-audit accuracy-kernels mutants-audit zoo-audit docs
 
 setup: $(INSTALLED)
 
@@ -104,6 +105,9 @@ test-install: setup
 zoo: setup
 	$(BIN)/python benchmarks/zoo_scoreboard.py
 
+zoo-audit: setup
+	$(BIN)/python benchmarks/zoo_audit.py
+
 zoo-live: setup
 	$(BIN)/python benchmarks/zoo_live.py
 
@@ -127,6 +131,15 @@ accuracy-exact: setup
 
 accuracy-sketch: setup
 	$(BIN)/python benchmarks/accuracy/modes.py --sketch --jobs $(JOBS)
+
+accuracy-audit: setup
+	$(BIN)/python benchmarks/accuracy/correct_audits.py --jobs $(JOBS)
+
+accuracy-kernels: setup
+	$(BIN)/python benchmarks/accuracy/kernel_pairs.py
+
+mutants-audit: setup
+	$(BIN)/python benchmarks/mutants/derivatives.py --jobs $(JOBS)
 
 mutants-sketch: setup
 	$(BIN)/python benchmarks/mutants/run.py $(call results,mutants-sketch) --sketch \

@@ -2,7 +2,7 @@ ttrace_library(report STATIC)
 target_link_libraries(ttrace_report PUBLIC ttrace_compare PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
 
 # The HTML report is one file, so its style and scripts are compiled in.
-set(page_files page.html page.css dom.js plot.js heat_map.js modules.js page.js)
+set(page_files page.html page.css dom.js plot.js digits.js heat_map.js modules.js page.js)
 list(TRANSFORM page_files PREPEND page/)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page_files})
 file(READ page/page.css style)

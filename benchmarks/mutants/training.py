@@ -58,13 +58,17 @@ class Trainer:
             with torch.no_grad():
                 self._loss(*self.microbatches[0])
             return
-        self._accumulate()
-        self._finish_gradients()
+        self.compute_gradients()
         if self.setup.clips and not self.fault.acts("no-clipping"):
             self._clip()
         self.updater.step()
         if isinstance(self.model, models.ConvNet):
             self.model.centre.update(self.setup.layout == "data-parallel")
+
+    def compute_gradients(self) -> None:
+        """The forward and backward passes, and the reduction."""
+        self._accumulate()
+        self._finish_gradients()
 
     def _loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         with torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):

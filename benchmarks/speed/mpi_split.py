@@ -26,7 +26,7 @@ def _reports(
     """The text and the JSON, and for each rank the bytes that it says it read and its page faults."""
     report = folder / "report.json"
     report.unlink(missing_ok=True)
-    counter = [sys.executable, HERE / "count_faults.py"]
+    counter = [sys.executable, HERE / "programs/count_faults.py"]
     done = timing.run(
         [*_mpirun(ranks), *counter, *pair.command(*ONE_THREAD, "--json", report)],
         status=pair.status,

@@ -17,6 +17,7 @@ import large_model
 import mpi_split
 import recorded_traces
 import scaling
+import watch_cost
 from workspace import CORES, HERE, Workspace
 
 PARTS = {
@@ -30,6 +31,7 @@ PARTS = {
     "sketch": capture_cost.measure_sketches,
     "recorded": recorded_traces.measure_shapes,
     "growth": recorded_traces.measure_growth,
+    "watch": watch_cost.measure,
 }
 ON_REQUEST = {"gpu": capture_cost.measure_step_on_gpu, "large": large_model.measure}
 

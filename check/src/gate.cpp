@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 
-#include <deque>
+#include <algorithm>
 
+#include "staged_audit.h"
 #include "staged_check.h"
+#include "ttrace/render.h"
 
 namespace ttrace {
 namespace {
@@ -26,10 +28,11 @@ fs::path new_subfolder(const fs::path& parent) {
 
 /// All verdicts come before any narrowing, so that narrowing cannot use up the jobs or the time
 /// that another candidate needs for its verdict.
-void check_candidates(const Gate& gate, const fs::path& folder, ReferenceRuns& reference,
-                      Recorder& recorder, GateReport& report) {
+void check_candidates(const Gate& gate, const fs::path& folder,
+                      std::optional<ReferenceRuns>& reference, Recorder& recorder,
+                      GateReport& report) {
   const auto count = gate.candidates.size();
-  std::deque<StagedCheck> checks;
+  std::map<std::size_t, StagedCheck> checks;
   const auto timed = [&](std::size_t i, auto work) {
     const std::string& name = gate.candidates[i].name;
     recorder.set_status_prefix(name.empty() ? "" : fmt::format("[{}/{}] {}: ", i + 1, count, name));
@@ -40,18 +43,19 @@ void check_candidates(const Gate& gate, const fs::path& folder, ReferenceRuns& r
   for (std::size_t i = 0; i < count; ++i) {
     const Gate::Candidate& candidate = gate.candidates[i];
     const bool named = !candidate.name.empty();
-    checks.emplace_back(candidate, named ? folder / "candidates" / candidate.name : folder,
-                        reference, recorder);
+    const fs::path own = named ? folder / "candidates" / candidate.name : folder;
     recorder.reserve_jobs(static_cast<int>(count - i - 1));
     timed(i, [&](Report& found) {
-      found = checks[i].reach_verdict();
+      found = candidate.audit ? record_and_audit(gate, candidate, own, recorder)
+                              : checks.try_emplace(i, candidate, own, reference.value(), recorder)
+                                    .first->second.reach_verdict();
       if (named)
         recorder.launcher().print(
-            fmt::format("[{}/{}] {}: {}", i + 1, count, candidate.name, to_string(found.verdict)));
+            fmt::format("[{}/{}] {}: {}", i + 1, count, candidate.name, outcome_of(found)));
     });
   }
-  for (std::size_t i = 0; i < count; ++i)
-    timed(i, [&](Report& found) { checks[i].narrow_down(found); });
+  for (auto& entry : checks)
+    timed(entry.first, [&](Report& found) { entry.second.narrow_down(found); });
 }
 
 }  // namespace
@@ -69,8 +73,9 @@ GateReport run_gate(const Gate& gate, Launcher& launcher) {
     const fs::path folder = new_subfolder(gate.folder);
     report.folder = folder.string();
     recorder.reserve_jobs(static_cast<int>(gate.candidates.size()));
-    ReferenceRuns reference(gate, folder, recorder);
-    report.reused_from = reference.reused_from().string();
+    std::optional<ReferenceRuns> reference;
+    if (!std::ranges::all_of(gate.candidates, &Gate::Candidate::audit))
+      report.reused_from = reference.emplace(gate, folder, recorder).reused_from().string();
     check_candidates(gate, folder, reference, recorder, report);
   } catch (const Error& error) {
     report.problem = error.problem();

@@ -90,6 +90,8 @@ std::optional<Steps> wanted_steps(const Gate& gate) {
   return Steps{*offsets.begin(), *offsets.rbegin() + Steps().end};
 }
 
+}  // namespace
+
 Run first_run(const Gate& gate) {
   constexpr int kMaxSteps = 10;
   constexpr double kMaxLossScale = 0x1p16;  // Where torch starts it.
@@ -104,8 +106,6 @@ Run first_run(const Gate& gate) {
   if (!wanted_steps(gate)) run.learning_steps = Steps().end;
   return run;
 }
-
-}  // namespace
 
 ReferenceRuns::ReferenceRuns(const Gate& gate, const fs::path& folder, Recorder& recorder)
     : gate_(gate),

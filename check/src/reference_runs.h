@@ -5,6 +5,9 @@
 
 namespace ttrace {
 
+/// What a gate asks of a job that it runs for the first time.
+[[nodiscard]] Run first_run(const Gate& gate);
+
 /// The recordings of the reference that all candidates of a check share. Each is made at most once,
 /// or taken from an earlier check with the same fingerprint. Every method throws `Error`.
 class ReferenceRuns {

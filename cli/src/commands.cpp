@@ -8,6 +8,7 @@
 #include "mpi_communicator.h"
 #include "process_launcher.h"
 #include "ttrace/agree.h"
+#include "ttrace/audit.h"
 #include "ttrace/gate.h"
 #include "ttrace/mapping.h"
 #include "ttrace/render.h"
@@ -203,6 +204,31 @@ int run_check(const Arguments& arguments) {
                              : print_and_save(files, only_report(report), report.verdict());
   if (!report.problem) write_rules(arguments, only_report(report));
   return status;
+}
+
+int run_audit(const Arguments& arguments) {
+  const bool of_trace = !arguments.has_dashes && arguments.command.size() == 1;
+  std::vector<fs::path> inputs = {arguments.command.front()};
+  if (arguments.settings.contains("rules")) inputs.emplace_back(arguments.settings.at("rules"));
+  arguments.reports.write_placeholders(false, inputs);
+  Report report;
+  const auto problem = catch_problem([&] {
+    Gate gate{.candidates = {{.command = shell_join(arguments.command), .audit = true}}};
+    for (const auto& [key, text] : arguments.settings) apply_setting(gate, key, text);
+    if (of_trace && gate.exact)
+      throw Error("--exact needs a job to run, and not a trace", {},
+                  "put the job's command after --");
+    if (of_trace) {
+      report =
+          audit(arguments.command.front(), {gate.candidates.front().options.rules, gate.steps});
+    } else {
+      ProcessLauncher launcher;
+      launcher.build_capture();
+      report = only_report(run_gate(gate, launcher));
+    }
+  });
+  if (problem) report = {.problem = problem};
+  return print_and_save(arguments.reports, report, report.verdict);
 }
 
 int run_show(const Arguments& arguments) {

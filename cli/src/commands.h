@@ -29,6 +29,7 @@ struct Arguments {
   RecordOptions record;
   int threads = 0;
   std::optional<bool> mpi;
+  bool has_dashes = false;  ///< A `--` says that a command follows.
   bool no_reuse = false;
   bool no_dropout = false;
   bool keep_weights = false;
@@ -40,6 +41,7 @@ struct Arguments {
 [[nodiscard]] int run_record(const Arguments& arguments);
 [[nodiscard]] int run_compare(const Arguments& arguments);
 [[nodiscard]] int run_check(const Arguments& arguments);
+[[nodiscard]] int run_audit(const Arguments& arguments);
 [[nodiscard]] int run_show(const Arguments& arguments);
 [[nodiscard]] int run_verify(const Arguments& arguments);
 

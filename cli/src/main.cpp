@@ -29,25 +29,35 @@ void add_setting(CLI::App* command, Arguments& a, const std::string& key, const 
 }
 
 void add_rules_option(CLI::App* command, Arguments& a) {
-  add_setting(command, a, "rules", "FILE", "A YAML file of renames, layouts and waivers");
+  add_setting(command, a, "rules", "FILE", "A YAML file of renames, conversions, layouts and waivers");
 }
 
 void add_exact_option(CLI::App* command, Arguments& a) {
   command->add_flag_callback(
       "--exact", [&a] { a.settings["exact"] = "true"; },
-      "Compute on float64 twins, which shows faults far below round-off");
+      "Compute in float64 behind the job's own dtypes, to find far smaller faults");
 }
 
 CLI::Option* add_sketch_option(CLI::App* command, Arguments& a, const std::string& by_default) {
   return command->add_flag_callback(
       "--sketch", [&a] { a.settings["sketch"] = "true"; },
-      "Store a few numbers for each row of a tensor" + by_default);
+      "Store a small sketch of each tensor" + by_default);
 }
 
 void add_forward_only_option(CLI::App* command, Arguments& a) {
   command->add_flag_callback(
       "--forward-only", [&a] { a.settings["forward-only"] = "true"; },
       "The job trains nothing: trace all its calls of the model as one step");
+}
+
+void add_report_options(CLI::App* command, Arguments& a) {
+  add_value(command, "--json", "FILE", a.reports.json, "Write all figures, for programs to read")->group("Reports");
+  add_value(command, "--junit", "FILE", a.reports.junit, "Write a test case for each candidate, for CI")
+      ->group("Reports");
+  add_value(command, "--markdown", "FILE", a.reports.markdown, "Write a summary, for a pull request")
+      ->group("Reports");
+  add_value(command, "--html", "FILE", a.reports.html, "Write one page with plots, which works offline")
+      ->group("Reports");
 }
 
 void add_verdict_options(CLI::App* command, Arguments& a) {
@@ -58,23 +68,17 @@ void add_verdict_options(CLI::App* command, Arguments& a) {
               "The candidate resumes from a checkpoint, at the reference's step N");
   add_setting(command, a, "false-alarm-rate", "RATE",
               "How often a correct run may fail (default: 0.1%)");
-  add_value(command, "--json", "FILE", a.reports.json, "For programs")->group("Reports");
-  add_value(command, "--junit", "FILE", a.reports.junit, "For a CI service's list of tests")
-      ->group("Reports");
-  add_value(command, "--markdown", "FILE", a.reports.markdown, "For a pull request")
-      ->group("Reports");
-  add_value(command, "--html", "FILE", a.reports.html, "One page with plots, which works offline")
-      ->group("Reports");
+  add_report_options(command, a);
 }
 
 CLI::App* add_check(CLI::App& app, Arguments& a) {
-  auto* check = app.add_subcommand("check", "Record a reference and its candidates, and compare");
+  auto* check = app.add_subcommand("check", "Run a trusted job and a job to check, and compare their steps");
   add_value(check, "NAME", "", a.names, "Check only these candidates of ttrace.yaml");
   add_value(check, "--config", "FILE", a.config, "Read this file (default: ttrace.yaml)");
-  add_value(check, "--reference", "CMD", a.reference, "Without a file: the trusted job, for sh -c");
-  add_value(check, "--candidate", "CMD", a.candidate, "Without a file: the job to check");
+  add_value(check, "--reference", "CMD", a.reference, "The trusted job's shell command, in place of a file");
+  add_value(check, "--candidate", "CMD", a.candidate, "The shell command of the job to check");
   add_setting(check, a, "dir", "DIR", "Where to keep traces and logs (default: ttrace-runs)");
-  add_setting(check, a, "steps", "A:B", "Steps A to B - 1 (default: the first two that learn)");
+  add_setting(check, a, "steps", "A:B", "Trace steps A to B - 1 (default: up to the second with a learning rate above 0)");
   add_exact_option(check, a);
   add_forward_only_option(check, a);
   check
@@ -88,17 +92,17 @@ CLI::App* add_check(CLI::App& app, Arguments& a) {
   add_value(check, "--depends-on", "PATH", a.depends_on,
             "Reuse a kept reference while this is unchanged; may repeat");
   add_value(check, "--versions", "CMD", a.versions,
-            "Prints the reference's library versions, for reuse");
+            "A command that prints the reference's library versions; a change prevents reuse");
   check->add_flag("--no-reuse", a.no_reuse, "Record the reference even if one was kept");
   check->add_flag_callback(
       "--calibrate", [&a] { a.settings["calibrate"] = "true"; },
       "Measure the reference's round-off, even if that cannot change the verdict");
   check->add_flag_callback(
       "--no-calibrate", [&a] { a.settings["calibrate"] = "false"; },
-      "Run the reference once, and use a priori thresholds");
+      "Never measure the reference's round-off; thresholds are then wider");
   check->add_flag_callback(
       "--no-narrow", [&a] { a.settings["narrow"] = "false"; },
-      "Stop at the first divergence, without isolating it");
+      "Launch no more jobs to find the op and the line");
   add_verdict_options(check, a);
   check->footer(R"(A ttrace.yaml:
   reference:
@@ -116,11 +120,11 @@ Examples:
 }
 
 CLI::App* add_record(CLI::App& app, Arguments& a) {
-  auto* record = app.add_subcommand("record", "Run a job with tracing on");
+  auto* record = app.add_subcommand("record", "Run one job, and store its trace");
   add_value(record, "DIR", "", a.folder, "The trace's folder")->required();
   add_value(record, "COMMAND", "", a.command, "The launcher and its arguments, after --")
       ->required();
-  add_setting(record, a, "steps", "A:B", "Steps A to B - 1 (default: 0:2)");
+  add_setting(record, a, "steps", "A:B", "Trace steps A to B - 1 (default: 0:2)");
   add_setting(record, a, "timeout", "TIME", "The limit for each run of the job, as 90s or 10m");
   add_exact_option(record, a);
   add_forward_only_option(record, a);
@@ -134,19 +138,19 @@ CLI::App* add_record(CLI::App& app, Arguments& a) {
                         ->excludes("--exact");
   record
       ->add_flag("--calibrate-isolation", a.record.calibrate_isolation,
-                 "And twice more, for candidates recorded with --isolate")
+                 "Run it twice more, for candidates that are recorded with --isolate")
       ->needs(calibrate);
   record->add_flag("--no-dropout", a.no_dropout,
                    "Turn dropout off, as its masks differ between layouts");
   add_value(record, "--weights-from", "REFERENCE", a.reference, "Start from this trace's weights");
   auto* isolate = add_value(record, "--isolate", "REFERENCE", a.isolate,
-                            "Feed every module this trace's tensors")
+                            "Feed every module this trace's tensors, so that errors cannot travel")
                       ->excludes(calibrate);
   add_value(record, "--routing-from", "REFERENCE", a.routing, "Replay this trace's top-k choices")
       ->excludes(calibrate, isolate);
-  add_value(record, "--ops", "MODULE", a.ops, "Also record each op of this module's own code");
+  add_value(record, "--ops", "MODULE", a.ops, "Also record each op of this module; may repeat; <model> is the root");
   add_rules_option(record, a);
-  record->add_flag("--overwrite", a.overwrite, "Replace a trace that the folder holds");
+  record->add_flag("--overwrite", a.overwrite, "Replace a trace that the folder holds; other files stay");
   record->footer(R"(Examples:
   ttrace record --calibrate runs/one -- python train.py
   ttrace record runs/two -- torchrun --standalone --nproc-per-node 2 train.py
@@ -155,10 +159,10 @@ CLI::App* add_record(CLI::App& app, Arguments& a) {
 }
 
 CLI::App* add_compare(CLI::App& app, Arguments& a) {
-  auto* compare = app.add_subcommand("compare", "Compare two traces");
+  auto* compare = app.add_subcommand("compare", "Compare two stored traces");
   add_value(compare, "REFERENCE", "", a.reference, "The trusted trace")->required();
   add_value(compare, "CANDIDATE", "", a.candidate, "The trace to check")->required();
-  add_setting(compare, a, "steps", "A:B", "Steps A to B - 1 (default: all of the reference's)");
+  add_setting(compare, a, "steps", "A:B", "Compare steps A to B - 1 (default: all of the reference's)");
   add_value(compare, "--threads", "N", a.threads,
             "How many threads read (default: a core each, up to 16; under mpirun, 1)")
       ->check(CLI::Range(1, 1024).description(""));
@@ -173,6 +177,30 @@ CLI::App* add_compare(CLI::App& app, Arguments& a) {
   mpirun -n 8 ttrace compare runs/one runs/two
 )");
   return compare;
+}
+
+CLI::App* add_audit(CLI::App& app, Arguments& a) {
+  auto* audit = app.add_subcommand("audit", "Look for bugs in one run, with no reference");
+  add_value(audit, "JOB", "", a.command,
+            "A trace's folder; or after --, the launcher and its arguments")
+      ->required();
+  add_setting(audit, a, "dir", "DIR", "Where to keep traces and logs (default: ttrace-runs)");
+  add_setting(audit, a, "steps", "A:B", "Trace steps A to B - 1 (default: up to the second with a learning rate above 0)");
+  audit->add_flag_callback(
+      "--exact", [&a] { a.settings["exact"] = "true"; },
+      "Also test the gradients against a finite difference, and rank the ops that lose digits");
+  add_forward_only_option(audit, a);
+  add_setting(audit, a, "timeout", "TIME", "The limit for each job, as 90s or 10m (default: 1h)");
+  audit->add_flag_callback(
+      "--no-narrow", [&a] { a.settings["narrow"] = "false"; },
+      "Launch no job to name the wrong weight");
+  add_rules_option(audit, a);
+  add_report_options(audit, a);
+  audit->footer(R"(Examples:
+  ttrace audit -- torchrun --standalone --nproc-per-node 2 train.py
+  ttrace audit runs/two
+)");
+  return audit;
 }
 
 CLI::App* add_show(CLI::App& app, Arguments& a) {
@@ -223,7 +251,7 @@ Problem usage_error(const CLI::App& app, const CLI::ParseError& error) {
   if (close == word)
     return {fmt::format("'{}' stands before the command", word), {}, "move it after"};
   std::string advice = close ? fmt::format("did you mean '{}'?", *close) : help;
-  if (!close && command.get_name() == "record")
+  if (!close && (command.get_name() == "record" || command.get_name() == "audit"))
     advice = "put -- before the job's command, or " + help;
   return {fmt::format("`{}` has no option '{}'", title, word), {}, advice};
 }
@@ -244,20 +272,20 @@ void invalidate_reports(const CLI::App& app) {
 
 int run(int argc, char** argv) {
   Arguments a;
-  CLI::App app("Checks a sharded training step against a trusted one.", "ttrace");
+  const std::span words(argv, static_cast<std::size_t>(argc));
+  a.has_dashes = std::ranges::count(words, std::string_view("--")) > 0;
+  CLI::App app("Finds silent bugs in training: checks a step against a trusted one, or audits it alone.", "ttrace");
   app.set_version_flag("--version", "ttrace " TTRACE_VERSION);
   app.require_subcommand(0, 1);
   const std::pair<CLI::App*, int (*)(const Arguments&)> commands[] = {
-      {add_check(app, a), run_check},
-      {add_record(app, a), run_record},
-      {add_compare(app, a), run_compare},
-      {add_show(app, a), run_show},
-      {add_verify(app, a), run_verify}};
+      {add_check(app, a), run_check},     {add_record(app, a), run_record},
+      {add_compare(app, a), run_compare}, {add_audit(app, a), run_audit},
+      {add_show(app, a), run_show},       {add_verify(app, a), run_verify}};
   app.footer(R"(Examples:
   ttrace check --reference 'python train.py' --candidate 'torchrun --standalone --nproc-per-node 2 train.py'
   ttrace check --help
 
-Exit status: 0 match, 1 diverged, 2 could not compare.
+Exit status: 0 if nothing is wrong, 1 if a bug was found, 2 if ttrace could not tell.
 )");
   try {
     app.parse(argc, argv);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "diagnose/diagnose.h"
+#include "invariants.h"
 #include "log_probabilities.h"
 #include "measure/scan.h"
 #include "step_offset.h"
@@ -169,6 +170,9 @@ void Comparer::apply_checks(const CheckInput& in, TensorResults& results) {
   results.exempt(harmlessly_missing(in));
   if (comparable) take_turns(in, results, Turn::settings, Turn::final_values);
   if (!report_.findings.empty()) narrow_down(in);
+  if (report_.findings.empty() && report_.waived.empty() && !report_.problem &&
+      in.executor.held() == nullptr)
+    test_invariants(in);
   if (ties.empty()) return;
   report_.problem = tie_evidence(results, ties.size());
   report_.remedy = Remedy::replay_routing;
@@ -208,6 +212,15 @@ bool Comparer::take_turns(const CheckInput& in, TensorResults& results, Turn fir
     }
   }
   return true;
+}
+
+void Comparer::test_invariants(const CheckInput& in) {
+  CheckResult checked = test_invariants_of_both(in);
+  append(report_.notes, std::move(checked.notes));
+  for (Finding& finding : checked.findings) {
+    finding.waiver = options_.rules.waiver(finding).value_or("");
+    (finding.waiver.empty() ? report_.findings : report_.waived).push_back(std::move(finding));
+  }
 }
 
 void Comparer::narrow_down(const CheckInput& in) {

@@ -49,6 +49,7 @@ class Comparer {
   void set_margins(const RunGraph& reference);
   void apply_checks(const CheckInput& in, TensorResults& results);
   bool take_turns(const CheckInput& in, TensorResults& results, Turn first, Turn last);
+  void test_invariants(const CheckInput& in);
   void narrow_down(const CheckInput& in);
 
   Trace reference_;

@@ -43,7 +43,10 @@ Tracer::Tracer(Options options)
       taps_(options_.unwrap),
       marks_(state_, options_.run.without_dropout),
       casts_(state_, options_.run.exact),
-      ops_(state_, options_.run.ops) {}
+      ops_(state_, options_.run.ops) {
+  const Run& run = options_.run;
+  if (run.audits && run.exact && run.nudged.empty()) twins::measure_digits(options_.source_line);
+}
 
 void Tracer::observe_ops(bool on) {
   observer_.reset();
@@ -86,6 +89,7 @@ GradientTaps::Watch Tracer::watch_gradient(const Call& call, Record record) {
   }
   watch.deliver = [this, record = std::move(record), pass = 0](
                       const LocalTensor& gradient, const at::Tensor& substitute) mutable {
+    if (record.id.role == Role::output_grad) twins::set_current_module(record.id.module);
     Record copy = record;
     if (++pass > 1) copy.id.path += "@" + std::to_string(pass);
     if (!gradient.tensor.defined()) copy.missing = "its parts could not be added up";
@@ -100,6 +104,7 @@ GradientTaps::Watch Tracer::watch_gradient(const Call& call, Record record) {
 Tracer::Frame Tracer::enter(const ModuleInfo& info, const NamedTensors& inputs) {
   if (abandoned_) return {.info = info};
   ops_.note_call(info.name);
+  twins::set_current_module(info.name);
   Frame frame{.info = info,
               .entry = log_.enter({.module = info.name, .type = info.type, .chunk = info.chunk}),
               .uses_floats = info.has_weights};
@@ -149,6 +154,8 @@ std::vector<at::Tensor> Tracer::leave(const Frame& frame, const NamedTensors& ou
   }
   if (!frame.inputs.empty()) taps_.watch_inputs(frame.inputs, own, frame.first_node);
   log_.leave(frame.entry.row);
+  if (options_.run.audits)
+    twins::set_current_module(log_.current().value_or(CallLog::Entry{}).call.module);
   if (!alterations_.jitters()) results.clear();
   return results;
 }
@@ -186,6 +193,7 @@ void Tracer::tap(const std::string& name, const at::Tensor& tensor) {
 
 void Tracer::add(Record record, const at::Tensor& tensor) {
   record.id.step = options_.step;
+  if (record.id.role == Role::gradient) twins::set_current_module("");  // The optimizer is next.
   casts_.note_recorded(tensor);
   if (collector_) collector_->add(std::move(record), to_local(tensor, options_.unwrap));
 }

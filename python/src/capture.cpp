@@ -69,6 +69,8 @@ void bind_run(py::module_& m) {
       .def_readonly("saves_checkpoints", &Run::saves_checkpoints)
       .def_readonly("forward_only", &Run::forward_only)
       .def_readonly("split_compiled", &Run::split_compiled)
+      .def_readonly("audits", &Run::audits)
+      .def_readonly("nudged", &Run::nudged)
       .def_property_readonly("altered", &Run::altered);
   m.def("parse_steps", &parse_steps);
   m.def("read_run", &read_run);

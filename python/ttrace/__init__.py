@@ -10,6 +10,7 @@ from ttrace._api.reading import Trace
 from ttrace._api.reading import open as open  # Not in __all__, where it would hide the built-in.
 from ttrace._api.same import assert_same
 from ttrace._api.trace import LiveCheck, trace
+from ttrace._api.watch import Watch, watch
 from ttrace._capture.tap import tap
 from ttrace._errors import TraceError
 from ttrace._report import (
@@ -50,6 +51,7 @@ __all__ = [
     "Strength",
     "Trace",
     "TraceError",
+    "Watch",
     "assert_match",
     "assert_same",
     "calibrate",
@@ -57,4 +59,5 @@ __all__ = [
     "compare",
     "tap",
     "trace",
+    "watch",
 ]

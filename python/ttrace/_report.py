@@ -35,6 +35,7 @@ class Finding:
     evidence: tuple[str, ...]
     explanation: str
     op: Operation | None
+    help: str
 
 
 @dataclasses.dataclass(frozen=True)

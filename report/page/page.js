@@ -5,6 +5,7 @@ const NOISY = 0.5;
 
 const data = JSON.parse($("#data").textContent);
 const heatMap = new HeatMap($("#heat"));
+const digits = new Digits($("#digits"));
 const modules = new Modules((tensor) => plot.choose(tensor.state === "skipped" ? null : tensor));
 const plot = new Plot($("#plot"), (tensor) => {
   plot.choose(tensor);
@@ -38,11 +39,13 @@ function mark(nav, index) {
 /** The verdict, and either a finding or what there is to say without one. */
 function showAccount(candidate, finding) {
   const verdict = finding?.waived ? "waived" : candidate.verdict;
-  const parts = [element("span", "badge", verdict.toUpperCase()), element("h1", "", (finding ?? candidate).headline)];
+  const word = finding?.waived ? "waived" : candidate.outcome;
+  const parts = [element("span", "badge", word.toUpperCase()), element("h1", "", (finding ?? candidate).headline)];
   if (finding) {
     parts.push(
       element("p", "cause", `${finding.waived ? "Reason" : "Cause"}: ${finding.explanation}`),
       element("ul", "", ...finding.lines.map((line) => element("li", "", line))));
+    if (finding.help) parts.push(element("p", "next", `Next: ${finding.help}`));
   } else if (candidate.verdict === "incomparable") {
     if (candidate.evidence.length > 0) parts.push(element("pre", "", candidate.evidence.join("\n")));
     if (candidate.help) parts.push(element("p", "cause", `Next: ${candidate.help}`));
@@ -63,6 +66,7 @@ function showCandidate(index) {
   $("#plot").hidden = compared.length === 0;
   $("#modules").hidden = compared.length + skipped.length === 0;
   plot.show(compared);
+  digits.show(candidate.digits);
   modules.show([...compared, ...skipped]);
 
   // Waived findings must not hide that the verdict is a match, or that there is none.
@@ -77,7 +81,7 @@ function showCandidate(index) {
   };
   $("#findings").hidden = choices.length < 2;
   $("#findings").replaceChildren(...choices.map((finding, i) => {
-    const [kind, word] = !finding ? [candidate.verdict, candidate.verdict] :
+    const [kind, word] = !finding ? [candidate.verdict, candidate.outcome] :
       finding.waived ? ["waived", "waived"] : ["diverged", finding.cause];
     return button(kind, () => choose(i), element("span", "word", word), (finding ?? candidate).headline);
   }));
@@ -87,6 +91,7 @@ function showCandidate(index) {
 function redraw() {
   plot.draw();
   heatMap.draw();
+  digits.draw();
 }
 
 function start() {
@@ -97,8 +102,8 @@ function start() {
   $("main").hidden = false;
   $("#summary").textContent = data.summary;
   $("#candidates").hidden = !data.summary;
-  $("#candidates").append(...data.candidates.map(({ name, verdict, brief }, i) => Object.assign(
-    button(verdict, () => showCandidate(i), element("span", "word", verdict), name), { title: brief })));
+  $("#candidates").append(...data.candidates.map(({ name, verdict, outcome, brief }, i) => Object.assign(
+    button(verdict, () => showCandidate(i), element("span", "word", outcome), name), { title: brief })));
   const first = (verdict) => data.candidates.findIndex((candidate) => candidate.verdict === verdict);
   showCandidate([first("diverged"), first("incomparable"), 0].find((index) => index >= 0));
 

@@ -107,8 +107,8 @@ std::string counted(std::int64_t number, std::string_view one, std::string_view 
   return fmt::format("{} {}", with_commas(number), number == 1 ? one : many);
 }
 
-std::string shouted(Verdict verdict) {
-  std::string word(to_string(verdict));
+std::string shouted(std::string_view outcome) {
+  std::string word(outcome);
   for (char& letter : word) letter = static_cast<char>(std::toupper(letter));
   return word;
 }
@@ -140,6 +140,7 @@ std::vector<std::string> evidence_lines(const Finding& finding) {
 }
 
 std::string match_headline(const Report& report) {
+  if (report.audit) return audit_headline(*report.audit);
   std::set<int> steps;
   for (const ComparedTensor& tensor : report.compared) steps.insert(tensor.id.step);
   return fmt::format("{} in {} within round-off",
@@ -149,6 +150,7 @@ std::string match_headline(const Report& report) {
 
 std::vector<std::string> coverage_lines(const Report& report) {
   if (report.verdict == Verdict::incomparable) return {};
+  if (report.audit) return audit_lines(report);
   if (report.verdict == Verdict::diverged) {
     const auto matching = std::ranges::count(report.compared, true, &ComparedTensor::matches);
     auto lines = translation_lines(report);
@@ -184,7 +186,8 @@ std::vector<std::string> coverage_lines(const Report& report) {
 
 std::string brief(const Report& report) {
   if (const auto problem = problem_of(report)) return problem->summary;
-  if (report.verdict == Verdict::match) return brief_match(report);
+  if (report.verdict == Verdict::match)
+    return report.audit ? audit_headline(*report.audit) : brief_match(report);
   if (report.findings.empty()) return "";
   const Finding& first = report.findings.front();
   const auto others = report.findings.size() - 1;
@@ -198,10 +201,15 @@ std::string brief(const GateReport& gate) {
     return std::ranges::count(gate.candidates, verdict,
                               [](const auto& candidate) { return candidate.report.verdict; });
   };
-  std::string text = fmt::format("{} of {} {}", count(Verdict::match),
-                                 counted(std::ssize(gate.candidates), "candidate", "candidates"),
-                                 count(Verdict::match) == 1 ? "matches" : "match");
-  if (const auto n = count(Verdict::diverged); n > 0) text += fmt::format(", {} diverged", n);
+  const bool audits = std::ranges::any_of(
+      gate.candidates, [](const auto& candidate) { return candidate.report.audit.has_value(); });
+  const char* verb = count(Verdict::match) == 1 ? "matches" : "match";
+  if (audits) verb = "passed";
+  std::string text =
+      fmt::format("{} of {} {}", count(Verdict::match),
+                  counted(std::ssize(gate.candidates), "candidate", "candidates"), verb);
+  if (const auto n = count(Verdict::diverged); n > 0)
+    text += fmt::format(", {} {}", n, audits ? "failed" : "diverged");
   if (const auto n = count(Verdict::incomparable); n > 0)
     text += fmt::format(", {} could not be compared", n);
   return text;

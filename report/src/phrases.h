@@ -9,7 +9,7 @@ namespace ttrace {
 [[nodiscard]] std::string counted(std::int64_t number, std::string_view one, std::string_view many);
 
 /// "MATCH", "DIVERGED" or "INCOMPARABLE".
-[[nodiscard]] std::string shouted(Verdict verdict);
+[[nodiscard]] std::string shouted(std::string_view outcome);
 
 /// "step 0, forward: layers.1.mlp".
 [[nodiscard]] std::string headline(const Finding& finding);
@@ -17,6 +17,8 @@ namespace ttrace {
 [[nodiscard]] std::vector<std::string> evidence_of(const Finding& finding);
 /// Its cause, or the user's reason if it is waived.
 [[nodiscard]] std::string explanation_of(const Finding& finding);
+/// What to try about it. Empty if it is waived.
+[[nodiscard]] std::string next_step_of(const Finding& finding);
 /// Each one once.
 [[nodiscard]] std::vector<std::string> notes_of(const Report& report);
 /// Its figures, its evidence and its op, a line each.
@@ -35,5 +37,9 @@ namespace ttrace {
 
 /// A gate of one, for the formats that treat both alike.
 [[nodiscard]] GateReport gate_of(const Report& report);
+
+/// These two stand for `match_headline` and `coverage_lines` in an audit.
+[[nodiscard]] std::string audit_headline(const Audit& audit);
+[[nodiscard]] std::vector<std::string> audit_lines(const Report& report);
 
 }  // namespace ttrace

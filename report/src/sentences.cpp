@@ -68,6 +68,30 @@ constexpr Sentence kSentences[] = {
     {"lost-data-position", "the data position was not restored: {lost} of the reference's {total} samples are not among the candidate's", kResumeAdvice},
     {"lost-random-state", "the random state was not restored: {tensor} is another mask", kResumeAdvice},
 
+    // Findings of one run's invariants.
+    {"unreduced-replicas", "{ranks} should hold the same values of {tensor}, but differ", "an all-reduce over [the {axis}-parallel group|these ranks] is missing, or they do not do the same work"},
+    {"parted-replicas", "{ranks} should hold the same values of {tensor}, but differ", "replicas have parted: they start from other values, or only some get an update, a gather or a reduction"},
+    {"same-samples", "{ranks} are data-parallel, but get the same samples", "every rank reads the same data; give each its own part, as DistributedSampler does"},
+    {"split-samples", "{ranks} work on one sample together, but get other values of {tensor}", "the data is drawn by the global rank; draw it by the data-parallel rank, or broadcast it"},
+    {"kept-gradient", "its gradient was added to the one that step {step} had already used", "the gradients are not set to zero between steps; call zero_grad"},
+    {"frozen-moves", "it needs no gradient, but an optimizer holds it, and it moves", "a gradient or momentum from before it was frozen still acts; take it out of the optimizer"},
+    {"stepped-twice", "it is stepped twice in one step", "two optimizers hold it, or one lists it twice"},
+    {"no-optimizer", "it gets a gradient, but no optimizer steps it", "it was made or replaced after the optimizer, or left out of its groups; add it, or freeze it"},
+    {"cut-off", "it is trainable and its module runs, but it gets no gradient", "something between it and the loss is detached, or runs under no_grad; if that is intended, freeze it"},
+    {"does-not-move", "it has a gradient and a learning rate, but its update is zero", "the optimizer steps another copy of it, or skips it"},
+    {"updates-round-away", "{share:.0f}% of the weights that get a gradient do not move, since the update is below the last digit of {dtype}", "the weights are kept in 16 bits; keep FP32 master weights, or round stochastically"},
+    {"false-norm", "the norm that the step clips by is {factor} times that of its gradients", "the norm counts shards or replicas wrongly, or is taken of partial sums"},
+    {"off-own-formula", "its update or its state is not what {formula} makes of its gradient, in {misfits} of {count} elements", "the optimizer computes something else than its name and its settings say"},
+    {"overflows", "{tensor} is the first tensor with NaN or infinite values", "something overflows or is undefined here; compute it in FP32, or lower the loss scale"},
+    {"flushed", "{tensor} is so small that FP16 flushes most of it to zero", "the loss is not scaled, or too little; use a loss scaler"},
+    {"scaled-derivative", "the gradients are {factor} times the derivative of the mean loss", "the gradients are scaled or averaged wrongly"},
+    {"wrong-derivative", "by a finite difference, the gradients that [{module}|the model] gives are not its derivative\nthe suspects are [{inputs}the gradient of its input, and ][the gradients of {weights}|any gradient that its own code computes]",
+     "its backward pass is wrong, or a reduction or hook changes its gradients; if it only estimates them on purpose, waive this finding"},
+    {"wrong-loss-gradient", "by a finite difference, the gradients are not the derivative of the loss, although each module's are right", "the loss's backward pass is wrong, or a gradient is added or lost outside the model"},
+    {"coarse-gradient", "in an ordinary run, {tensor} passes through {used}, and the forward pass only through {forward}", "gradients are computed or sent in a lower precision than the model's; waive this finding if that is intended"},
+    {"weights-cleared", "tested one by one, its weights' gradients are right"},
+    {"in-reference-too", "the two runs agree, so the reference has this fault too; `ttrace audit` shows it in one run"},
+
     // Causes of a tensor's difference.
     {"offset", "{tensor} is the reference plus {constant:.4g}", "a constant is added, or missing"},
     {"integer-offset", "{tensor} is {amount} too [{small}small|large], in {count} of its {total} elements", "a position or an index is off by a constant"},
@@ -158,6 +182,9 @@ constexpr Sentence kSentences[] = {
     {"check-in-isolation", "use `ttrace check`, or record the candidate with --isolate REFERENCE: each step then starts from the reference's weights and optimizer state, and each module from its inputs"},
     {"check-in-fp32", "[{isolated}isolation did not help; ]run the check in FP32[{optimizer}, or at a learning rate whose updates 16 bits can hold]"},
     {"never-reduced", "the traced blocks end before the gradients are reduced\nin step {step}, {tensor_id} is still each rank's own, and no optimizer has stepped", "put the whole step into one block, or choose --steps so that the last block steps the optimizer"},
+    {"scale-too-high", "the gradients overflow in step {step}, so the step is skipped\n{tensor_id} holds NaN or infinity", "lower the initial loss scale, or audit later steps with --steps"},
+    {"does-not-repeat", "the job does not repeat itself\nit got other samples in step {step} the second time, so no finite difference can be taken", "seed its data, or audit it without --exact"},
+    {"nothing-audited", "no invariant could be tested", "leave less out with the rules file"},
     {"nothing-matched", "no result of the step was found to match", "leave less out with the rules file"},
 
     // Why a tensor was not compared.
@@ -255,6 +282,9 @@ constexpr Sentence kSentences[] = {
     {"compiled-by-layer", "to narrow it down, the candidate ran again with each layer compiled apart"},
     {"not-by-layer", "the fault did not show when each layer was compiled apart, so it needs the larger graph"},
     {"dropout-not-audited", "dropout itself was not checked, since the two runs' modules do not line up one by one"},
+    {"broken-invariant", "`ttrace audit` would object to [{subject}|this job]: {what}"},
+    {"unused-parameters", "{first}[ and {more} more] got no gradient; that was taken for a part that the loss does not use"},
+    {"update-rounds-away", "{first}[ and {more} more] did not move, since the update is below the last digit of {dtype}"},
     {"fewer-steps", "steps {begin}:{end} were asked for, and it ends after step {last}"},
 };
 // clang-format on

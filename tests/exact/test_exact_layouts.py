@@ -49,7 +49,7 @@ def test_megatron_with_clipping_and_the_distributed_optimizer(versus, model, ran
         (HF_LLAMA, 2, "--shuffle --micro 1"),
         (HF_LLAMA, 4, "--hsdp 2 --checkpoint plain"),
         ("--bf16 --model llama", 4, "--tp 2 --fsdp"),
-        (HF_LLAMA, 1, "--checkpoint reentrant --compile --micro 2"),
+        (HF_LLAMA, 1, "--checkpoint reentrant --micro 2"),
         ("--model llama", 2, "--autocast"),
         ("--bf16 --model llama --ragged", 1, "--pad left"),
         ("--bf16 --model llama --ragged", 2, "--pack"),

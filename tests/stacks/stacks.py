@@ -38,7 +38,15 @@ class Bench:
         """Checks `ranks` ranks with `common` and `flags` against one with `common` and `reference`."""
         one = self.stack.command(self.lab, 1, f"{common} {reference}")
         many = self.stack.command(self.lab, ranks, f"{common} {flags}")
-        return self.lab.check(one, many, "--no-narrow", *options)
+        result = self.lab.check(one, many, "--no-narrow", *options)
+        if result.status == 0:  # A job that matches must pass an audit too.
+            audited = self.lab.audit(self.lab.runs / "candidate", *options)
+            assert audited.status == 0, audited.text
+        return result
+
+    def differentiate(self, ranks, flags):
+        """An audit with the finite difference."""
+        return self.lab.audit(self.stack.command(self.lab, ranks, flags), "--exact", "--no-narrow")
 
 
 def bench_of(stack):

@@ -39,3 +39,10 @@ def test_it_loads_the_references_weights(bench, stage):
     result = bench.check("", 2, f"--zero {stage} --seed 1")
     result.matches()
     assert "loaded the reference's starting weights" in result.text
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("flags", ["--zero 1 --dtype bf16", "--zero 2 --accumulate 2", "--zero 3"])
+def test_an_exact_audit_is_clean(bench, flags):
+    result = bench.differentiate(2, flags)
+    assert result.status == 0, result.text

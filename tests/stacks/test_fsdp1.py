@@ -29,3 +29,10 @@ def test_it_matches(bench, ranks, flags):
 )
 def test_a_bug_is_placed(bench, flags, module, phase):
     bench.check("", 2, flags).blames(module, phase)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("flags", ["", "--orig-params --dtype bf16"])
+def test_an_exact_audit_is_clean(bench, flags):
+    result = bench.differentiate(2, flags)
+    assert result.status == 0, result.text

@@ -35,3 +35,10 @@ BUGS = [
 )
 def test_a_bug_is_placed(bench, loop, bug, module, phase):
     bench.check(f"--loop {loop}", 2, f"--bug {bug}").blames(module, phase)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("flags", ["--accumulate 2", "--loop accelerate --dtype bf16"])
+def test_an_exact_audit_is_clean(bench, flags):
+    result = bench.differentiate(2, f"{flags} --save {bench.lab.new_path()}")
+    assert result.status == 0, result.text

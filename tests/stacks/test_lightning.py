@@ -29,3 +29,10 @@ def test_a_bug_is_placed(bench, bug, module, phase):
 def test_the_sampler_that_it_adds_is_named(bench):
     result = bench.check("--shuffle", 2, "")
     assert result.status == 2 and "use_distributed_sampler" in result.text, result.text
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("flags", ["--accumulate 2"])
+def test_an_exact_audit_is_clean(bench, flags):
+    result = bench.differentiate(2, f"{flags} --save {bench.lab.new_path()}")
+    assert result.status == 0, result.text

@@ -85,3 +85,10 @@ BUGS = [
 )
 def test_a_bug_is_placed(bench, common, flags, bug, module, phase):
     bench.check(f"{QUICK} {common}", 2, f"{flags} {bug}").blames(module, phase)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("flags", [f"{TP} --sequence-parallel", f"{FSDP} optim_grads_params", "--optimizer dist_muon"])
+def test_an_exact_audit_is_clean(bench, flags):
+    result = bench.differentiate(2, f"{PLAIN} {flags}")
+    assert result.status == 0, result.text

@@ -64,3 +64,10 @@ def test_fp8_parameters_refuse_the_references_weights(bench):
         f"{QUICK} {FP8}", 2, f"{TP} --fp8-param-gather --use-distributed-optimizer"
     )
     assert result.status == 2 and "which is quantized" in result.text, result.text
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("flags", [f"--bf16 {TP} --sequence-parallel", FP8])
+def test_an_exact_audit_is_clean(bench, flags):
+    result = bench.differentiate(2, f"{QUICK} {flags}")
+    assert result.status == 0, result.text

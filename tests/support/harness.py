@@ -18,6 +18,7 @@ SUPPORT = Path(__file__).parent
 MEGATRON = ROOT / "examples/megatron/train.py"
 TENSOR_PARALLEL = ROOT / "examples/tensor_parallel.py"
 JOBS = ROOT / "examples/pytorch"
+ATTACHED = ROOT / "tests/api/attached.py"
 
 _COMMON = ["torch", "torch._dynamo", "ttrace._session.block"]
 _IMPORTS = {
@@ -103,7 +104,7 @@ class Lab:
 
     def command(self, script, ranks=1, flags=""):
         """What `torchrun --nproc-per-node RANKS SCRIPT FLAGS` does, without the import time."""
-        kind = "megatron" if str(MEGATRON) in f"{script} {flags}" else "pytorch"
+        kind = "megatron" if str(MEGATRON.parent) in f"{script} {flags}" else "pytorch"
         address = f"{self._sockets.name}/{kind}"
         if kind not in self._servers:
             imports = (
@@ -151,6 +152,15 @@ class Lab:
         commands = ("--reference", shlex.join(reference), "--candidate", shlex.join(candidate))
         self.runs = self.new_path() / "1"
         return self._with_report("check", "--dir", self.runs.parent, *commands, *options)
+
+    def audit(self, job, *options):
+        """Takes a trace, or a result of `command`."""
+        path = self.new_path()
+        if isinstance(job, list):
+            self.runs = self.new_path() / "1"
+            options = (*options, "--dir", self.runs.parent, "--", *job)
+        result = ttrace("audit", "--json", path, *options, *([] if "--" in options else [job]))
+        return dataclasses.replace(result, report=json.loads(path.read_text()))
 
     def versus(self, script, common, ranks, flags, calibrate=True):
         """Compares `ranks` ranks with `common` and `flags` against one rank with `common`."""

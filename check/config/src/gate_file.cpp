@@ -24,6 +24,7 @@ void apply_to_candidate(Gate::Candidate& candidate, const std::string& key, cons
                         const LoadRules& load) {
   if (key == "timeout") candidate.timeout = parse_duration(text);
   if (key == "calibrate") candidate.always_calibrate = candidate.calibrate = parse_bool(text);
+  if (key == "audit") candidate.audit = parse_bool(text);
   if (key == "narrow") candidate.narrow = parse_bool(text);
   if (key == "false-alarm-rate") candidate.options.false_alarm_rate = parse_rate(text);
   if (key == "step-offset") candidate.options.step_offset = parse_step(text);
@@ -72,8 +73,13 @@ class GateReader {
     }
     defaults_ = gate_.candidates.front();
     gate_.candidates.clear();
-    read_reference(required(fields, "reference", file_.root().line));
-    read_candidates(required(fields, "candidates", file_.root().line));
+    const int top = file_.root().line;
+    const YamlValue* reference = find_field(fields, "reference");
+    if (reference != nullptr || find_field(fields, "candidates") == nullptr)
+      read_reference(required(fields, "reference", top));
+    read_candidates(required(fields, "candidates", top));
+    if (!std::ranges::all_of(gate_.candidates, &Gate::Candidate::audit))
+      std::ignore = required(fields, "reference", top);
     return std::move(gate_);
   }
 
@@ -136,7 +142,8 @@ class GateReader {
   /// A map by name, or a list whose items have a `name`.
   void read_candidates(const YamlValue& all) {
     std::vector<std::string> known = {"command",   "matrix", "timeout",          "rules",
-                                      "calibrate", "narrow", "false-alarm-rate", "step-offset"};
+                                      "calibrate", "narrow", "false-alarm-rate", "step-offset",
+                                      "audit"};
     if (all.node.IsSequence()) {
       known.emplace_back("name");
       for (const YamlValue& job : YamlFile::items(all)) {

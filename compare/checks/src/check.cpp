@@ -23,6 +23,7 @@ CheckResult run_checks(const CheckInput& in, Turn turn) {
     std::ranges::move(one.own_results, std::back_inserter(all.own_results));
     all.formula_bounds.merge(one.formula_bounds);
     all.audited_masks += one.audited_masks;
+    all.tested += one.tested;
     if (all.incomparable) continue;
     all.incomparable = std::move(one.incomparable);
     all.remedy = one.remedy;

@@ -7,19 +7,6 @@
 namespace ttrace {
 namespace {
 
-Phase phase_of(const Tensor& tensor) {
-  switch (tensor.id.role) {
-    case Role::weight:
-    case Role::buffer: return Phase::setup;
-    case Role::input: return tensor.call == 0 ? Phase::setup : Phase::forward;
-    case Role::output: return Phase::forward;
-    case Role::output_grad:
-    case Role::input_grad: return Phase::backward;
-    case Role::gradient: return Phase::gradients;
-    default: return Phase::optimizer;
-  }
-}
-
 /// Why the two cannot be measured at all.
 std::optional<NotJudged> obstacle(const Correspondence& runs, const TensorPair& pair) {
   const auto missing = [](Evidence reason) {
@@ -152,6 +139,19 @@ void count_allowances(JudgeState& state, const TensorResult& result, const Toler
 }
 
 }  // namespace
+
+Phase phase_of(const Tensor& tensor) {
+  switch (tensor.id.role) {
+    case Role::weight:
+    case Role::buffer: return Phase::setup;
+    case Role::input: return tensor.call == 0 ? Phase::setup : Phase::forward;
+    case Role::output: return Phase::forward;
+    case Role::output_grad:
+    case Role::input_grad: return Phase::backward;
+    case Role::gradient: return Phase::gradients;
+    default: return Phase::optimizer;
+  }
+}
 
 TensorResults judge_tensors(const Correspondence& runs, const Tolerances& tolerances,
                             const TensorResults* previous, const JudgeOptions& options,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ttrace/leak.h"
+#include "ttrace/lost_digits.h"
 #include "ttrace/step_state.h"
 
 /// Exact mode. Each floating-point storage gets a float64 *twin*. Every op and collective runs on
@@ -35,5 +36,12 @@ void note_address_taken(const at::Tensor& tensor);
 [[nodiscard]] std::vector<Leak> leaks();
 /// The coarsest precision that the leaks since the last call have left.
 [[nodiscard]] DType take_leaked_precision();
+
+/// From now until `take_lost_digits`, each op also runs in the job's own dtypes.
+void measure_digits(SourceLine source_line);
+/// Names the module to which the ops that follow belong.
+void set_current_module(std::string module);
+/// The ops that lost the most.
+[[nodiscard]] std::vector<LostDigits> take_lost_digits();
 
 }  // namespace ttrace::twins

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "ttrace/op_observer.h"
-#include "twins/twin_call.h"
+#include "twins/digit_meter.h"
 
 namespace ttrace::twins {
 namespace {
@@ -213,6 +213,7 @@ Stack compute(TwinCall& call) {
       (!call.traits.has_new_results || std::ranges::none_of(tensors_in(real), is_narrow)))
     return real;
 
+  const at::Tensor rounded = DigitMeter::instance().rounded_result(call);
   const DType lineage = call.lineage();
   std::vector<Roundings> sources;
   for (std::size_t i = 0; i < std::max<std::size_t>(call.written.size(), 1); ++i)
@@ -231,6 +232,7 @@ Stack compute(TwinCall& call) {
   for (std::size_t i = 0; i < call.written.size(); ++i)
     call.store.round_back(call.written[i].real, call.written[i].wide, sources[i]);
   widen_written(call, {Use::real});
+  const auto exact = rounded.defined() ? tensors_in(results) : std::vector<at::Tensor>();
   const auto& returns = call.op.schema().returns();
   for (std::size_t i = 0; i < results.size(); ++i) {
     results[i] =
@@ -238,6 +240,8 @@ Stack compute(TwinCall& call) {
             ? call.with_real_tensors(results[i])
             : real_result(call, results[i], type ? c10::IValue() : real[i], type, sources[0]);
   }
+  if (!exact.empty())
+    DigitMeter::instance().add(call, rounded, exact[0], tensors_in(results).at(0));
   if (rounds_integers(call)) {
     const at::Tensor& result = results.front().toTensor();
     if (is_narrow(result) && result.itemsize() <= 2) call.store.widen(result);

@@ -26,6 +26,8 @@ std::map<std::string, std::string> TwinTaps::facts() {
   std::map<std::string, std::string> facts = {{"exact", "1"}};
   for (const Leak& leak : twins::leaks())
     facts.emplace("leak:" + std::to_string(facts.size()), to_fact(leak));
+  for (const LostDigits& lost : twins::take_lost_digits())
+    facts.emplace("digits:" + std::to_string(facts.size()), to_fact(lost));
   return facts;
 }
 

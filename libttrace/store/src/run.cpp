@@ -76,6 +76,8 @@ void write_run(const fs::path& folder, const Run& run) {
   if (run.saves_checkpoints) json["saves_checkpoints"] = true;
   if (run.forward_only) json["forward_only"] = true;
   if (!run.split_compiled.empty()) json["split_compiled"] = run.split_compiled;
+  if (run.audits) json["audits"] = true;
+  if (!run.nudged.empty()) json["nudged"] = run.nudged;
   // The checksum is of what a reader will see, in which bytes that are not UTF-8 are replaced.
   json = nlohmann::json::parse(json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   json["xxh3"] = json_checksum(json.dump());
@@ -118,7 +120,9 @@ std::optional<Run> read_run(const fs::path& folder) {
             .keeps_weights = json.value("keeps_weights", false),
             .saves_checkpoints = json.value("saves_checkpoints", false),
             .forward_only = json.value("forward_only", false),
-            .split_compiled = json.value("split_compiled", std::set<std::string>())};
+            .split_compiled = json.value("split_compiled", std::set<std::string>()),
+            .audits = json.value("audits", false),
+            .nudged = json.value("nudged", std::set<std::string>())};
     const auto* sketching = std::ranges::find(kSketchingNames, json.value("sketch", ""));
     if (sketching == kSketchingNames.end()) throw std::runtime_error("its sketches are unknown");
     run.sketching = static_cast<Sketching>(sketching - kSketchingNames.begin());

@@ -11,10 +11,10 @@ namespace {
 
 constexpr std::array<std::string_view, 7> kNameKinds = {"axis",   "module", "type", "weight",
                                                         "buffer", "state",  "input"};
-constexpr std::array<std::string_view, 16> kNameRoles = {
-    "none",     "data",   "tensor",         "context",  "expert",       "pipeline",
-    "dropout",  "weight", "bias",           "scale",    "first_moment", "second_moment",
-    "momentum", "labels", "attention_mask", "positions"};
+constexpr std::array<std::string_view, 17> kNameRoles = {
+    "none",     "data",   "tensor",         "context",   "expert",       "pipeline",
+    "dropout",  "weight", "bias",           "scale",     "first_moment", "second_moment",
+    "momentum", "labels", "attention_mask", "positions", "statistic"};
 
 /// Splits "key:rest" at its first colon.
 std::pair<std::string, std::string> split_key(const std::string& key) {
@@ -46,6 +46,7 @@ NameRole role_from_name(NameOf kind, const std::string& name) {
       {{NameOf::input, "position_ids"}, positions}};
   const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
   if (kind == NameOf::module) return has("expert") ? expert : none;
+  if (kind == NameOf::buffer && (has("running_") || has("num_batches"))) return statistic;
   if (kind == NameOf::buffer) return has("scale") || has("amax") ? scale : none;
   if (kind == NameOf::weight && name.ends_with("weight")) return weight;
   if (kind == NameOf::weight && name.ends_with("bias")) return bias;
@@ -105,6 +106,13 @@ void RunInfo::read_fact(const std::string& key, const std::string& value) {
   if (head == "dropout_rate") fused_dropout_rates[name] = std::strtod(value.c_str(), nullptr);
   if (key == "padding_flag") padding_flag = value;
   if (key == "dropout_flags") dropout_flags = value;
+  if (key == "training") knows_training = true;
+  if (head == "frozen") frozen[name] |= value == "held";
+  if (head == "stepped_twice") stepped_twice.insert(name);
+  if (head == "kept_gradient") kept_gradients.insert(name);
+  if (key == "standard_optimizer") has_standard_optimizer = true;
+  if (const auto lost = head == "digits" ? parse_lost_digits(value) : std::nullopt)
+    lost_digits.push_back(*lost);
   if (head == "compiled") compiled.insert(name);
   if (head == "compiled" && value == "cuda_graph") cuda_graphs.insert(name);
   if (head == "uncompiled") uncompiled[name] = value;
@@ -162,6 +170,14 @@ OptimizerSettings::OptimizerSettings(const std::string& text) {
 
 std::string settings_text(const Header& header, const TensorId& update) {
   return header.fact("settings:" + header.fact("group:" + join_name(update.module, update.path)));
+}
+
+std::vector<double> recorded_losses(const Header& header) {
+  std::vector<double> losses;
+  std::istringstream numbers(header.fact("losses"));
+  for (std::string number; numbers >> number;)
+    losses.push_back(std::strtod(number.c_str(), nullptr));
+  return losses;
 }
 
 std::optional<long> declared_stage(const Header& header, int chunk) {

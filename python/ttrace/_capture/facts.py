@@ -15,7 +15,7 @@ _KNOWN_ROLES = {
     "module": ["expert"],
     "type": ["dropout"],
     "weight": ["weight", "bias"],
-    "buffer": ["scale"],
+    "buffer": ["scale", "statistic"],
 }
 
 

@@ -16,6 +16,7 @@ from ttrace._capture.model import Model, Weight
 from ttrace._capture.module_hooks import ModuleHooks
 from ttrace._capture.optimizer_hooks import OptimizerHooks
 from ttrace._capture.selection import Selection
+from ttrace._capture.training_facts import TrainingFacts
 from ttrace._distributed.world import world
 from ttrace._errors import TraceError, error
 from ttrace._introspect import stack_frames
@@ -144,6 +145,8 @@ class StepCapture:
             modules.substitute_weights()
         modules.attach(self._guard, undo)
         optimizers.attach(optimizer, self._guard, undo)
+        training = TrainingFacts(model, records_losses=self._run.audits)
+        training.attach(self._guard, undo)
         tracer.observe_ops(True)
         undo.callback(tracer.observe_ops, False)
 
@@ -153,6 +156,7 @@ class StepCapture:
             modules.record_final_values()
             mesh = model.adapter.mesh_axes(model.traced)
             facts = optimizers.facts | model_facts(self._run, model, selection) | modules.facts
+            facts |= training.facts()
             facts |= role_facts(model, mesh, modules.taps, modules.inputs, optimizers.state_keys)
             if self._step == self._run.steps.begin:
                 facts |= {

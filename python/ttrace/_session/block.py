@@ -17,6 +17,7 @@ from ttrace._native import capture
 from ttrace._session import disk_space, dropout, exact, padding
 from ttrace._session.guards.checkpoints import end_process, guard_checkpoints, skip_checkpoints
 from ttrace._session.incomplete_marker import IncompleteMarker
+from ttrace._session.nudge import nudge
 from ttrace._session.on_error import NotAStep, mark_and_continue, raise_on_all_ranks
 from ttrace._session.policy import DEFAULT_POLICY, Policy
 from ttrace._session.session import Session, session_for
@@ -85,6 +86,8 @@ def next_step(
                 stack.enter_context(exact.step())
             if step == 0 and run.loads_weights:
                 load_weights(Model(model), optimizer, session.folder)
+            if step == run.steps.begin and run.nudged:
+                nudge(Model(model), optimizer, run.nudged)
             if run.without_dropout:
                 dropout.turn_off(Model(model), stack)
             if run.masked_padding is not None:

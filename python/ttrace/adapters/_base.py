@@ -237,6 +237,8 @@ class Adapter:
             return "weight" if name.endswith("weight") else "bias"
         if kind == "buffer" and ("scale" in name or "amax" in name):
             return "scale"
+        if kind == "buffer" and name.startswith(("running_", "num_batches")):
+            return "statistic"
         return _ROLES.get((kind, name))
 
     def is_stateful(self, value: object) -> bool:

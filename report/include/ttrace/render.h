@@ -19,6 +19,9 @@ namespace ttrace {
 [[nodiscard]] std::string to_text(const Evidence& evidence);
 [[nodiscard]] std::string to_text(const Verification& verification);
 
+/// The verdict as a word. That of an audit is "clean" or "faulty", since it compares nothing.
+[[nodiscard]] std::string outcome_of(const Report& report);
+
 /// The verdict's gist in one line, such as a finding's module and cause. Not escaped.
 [[nodiscard]] std::string brief(const Report& report);
 

@@ -25,6 +25,7 @@ struct Gate {
     std::string name;  ///< Empty with --candidate. Its traces then lie beside the reference's.
     std::string command;
     Duration timeout = kDefaultTimeout;
+    bool audit = false;  ///< It is audited on its own, and not compared.
     bool calibrate = true;
     bool always_calibrate = false;  ///< Even where that cannot change the verdict.
     bool narrow = true;  ///< After a divergence, isolate the modules and look for the op.

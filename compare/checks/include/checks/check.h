@@ -36,6 +36,21 @@ enum class Turn : std::uint8_t {
   // tensors, so `CheckInput::results.all` is empty.
   dropout_masks,
   dropout_rates,
+
+  // The invariants of one run, `CheckInput::candidate`. They need no results either.
+  number_range,
+  starting_replicas,
+  distinct_shards,
+  distinct_samples,
+  fresh_weights,
+  activation_replicas,
+  zero_gradients,
+  gradient_replicas,
+  training,
+  true_norm,
+  own_formula,
+  optimizer_replicas,
+  derivative,  ///< `CheckInput::reference` is the same run from nudged weights.
 };
 
 /// A read-only view of what the earlier stages made of one step.
@@ -50,6 +65,8 @@ struct CheckInput {
 
   const RunGraph& reference = runs.reference;
   const RunGraph& candidate = runs.candidate;
+  const Batches& batches = runs.samples.candidate;
+  const RunGraph* candidate_before = previous != nullptr ? &previous->candidate : nullptr;
   const Aligner aligner{runs, results.layouts, executor};
 
   /// Of a tensor that was compared.
@@ -66,6 +83,7 @@ struct CheckResult {
   Remedy remedy = Remedy::none;                ///< For that.
   std::vector<Evidence> notes;
   int audited_masks = 0;
+  std::int64_t tested = 0;  ///< For an invariant: on how many tensors or parameters.
   /// For each update that follows its formula: the relative error that would have shown.
   std::map<TensorId, double> formula_bounds;
   /// What `differing` points to, beside the step's own results.

@@ -25,8 +25,8 @@ bool hold_other_tokens(const CheckInput& in, const Shard& a, const Shard& b) {
 }
 
 /// Compares the masks of two shards, by their indices.
-void compare_shards(const CheckInput& in, const Tensor& inputs, const Tensor& masks, std::size_t a,
-                    std::size_t b, CheckResult& checked) {
+void compare_mask_pair(const CheckInput& in, const Tensor& inputs, const Tensor& masks,
+                       std::size_t a, std::size_t b, CheckResult& checked) {
   const Shard& ours = inputs.shards[a];
   const Shard& theirs = inputs.shards[b];
   if (ours.microbatch != theirs.microbatch || ours.record->shape != theirs.record->shape ||
@@ -73,10 +73,10 @@ CheckResult check_dropout_masks(const CheckInput& in, Turn turn) {
         !inputs->missing().empty() || !masks->missing().empty() || in.runs.rules.ignores(id)) {
       continue;
     }
-    ++checked.audited_masks;
+    checked.tested = ++checked.audited_masks;
     for (std::size_t b = 0; b < masks->shards.size(); ++b) {
       for (std::size_t a = b > kNeighbours ? b - kNeighbours : 0; a < b; ++a) {
-        compare_shards(in, *inputs, *masks, a, b, checked);
+        compare_mask_pair(in, *inputs, *masks, a, b, checked);
         if (!checked.findings.empty()) return checked;
       }
     }

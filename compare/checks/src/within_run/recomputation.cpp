@@ -40,8 +40,10 @@ std::optional<Finding> compare_recomputed(const CheckInput& in, const Tensor& te
 /// A recomputed tensor must be what the forward pass made. Only the first that is not is a finding.
 CheckResult check_recomputation(const CheckInput& in, Turn turn) {
   if (turn != Turn::recomputation) return {};
+  std::int64_t tested = 0;
   for (const Tensor* tensor : in.candidate.tensors()) {
     if (tensor->recomputed.empty() || in.runs.rules.ignores(tensor->id)) continue;
+    ++tested;
     std::map<std::pair<int, int>, const Shard*> originals;
     for (const Shard& shard : tensor->shards)
       originals.try_emplace({shard.rank, shard.microbatch}, &shard);
@@ -51,7 +53,7 @@ CheckResult check_recomputation(const CheckInput& in, Turn turn) {
       if (auto finding = compare_recomputed(in, *tensor, *first, again)) return {{*finding}};
     }
   }
-  return {};
+  return {.tested = tested};
 }
 
 }  // namespace ttrace

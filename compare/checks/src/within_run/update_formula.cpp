@@ -177,6 +177,36 @@ void hold_to_formula(const FormulaGroup& group, FormulaKind kind, const RunStep&
     std::ranges::move(findings, std::back_inserter(checked.findings));
 }
 
+/// With no other run to vouch for a formula, the optimizer's name must.
+CheckResult hold_to_own_formula(const CheckInput& in) {
+  CheckResult checked;
+  const RunStep run(in.candidate, in.candidate_before, in.executor);
+  for (const Tensor* update : in.candidate.tensors()) {
+    if (update->id.role != Role::update || in.runs.rules.ignores(update->id)) continue;
+    const OptimizerSettings settings = settings_of(in.candidate, update->id);
+    std::optional<std::pair<FormulaKind, FormulaFit>> closest;
+    for (const FormulaKind kind : possible_formulas(settings)) {
+      const auto fit = run.fit(update->id, kind, settings, kFormulaProbe);
+      if (fit && (!closest || misfits_of(fit) < misfits_of(closest->second)))
+        closest = {kind, *fit};
+    }
+    if (!closest) continue;
+    const auto& [kind, fit] = *closest;
+    if (misfits_of(fit) < std::min(kMinMisfits, fit.count)) {
+      ++checked.tested;
+    } else if (in.candidate.info().has_standard_optimizer) {
+      Finding& finding =
+          checked.findings.emplace_back(finding_on(update->id, Phase::optimizer, update->ranks()));
+      finding.cause = Cause::update_rule;
+      finding.evidence = {Evidence{"off-own-formula",
+                                   {{"formula", kind},
+                                    {"misfits", static_cast<std::int64_t>(misfits_of(fit))},
+                                    {"count", static_cast<std::int64_t>(fit.count)}}}};
+    }
+  }
+  return checked;
+}
+
 bool store_alike(const CheckInput& in) {
   return std::ranges::all_of(in.results.all, [](const TensorResult& result) {
     return result.phase < Phase::gradients || result.pair.candidate == nullptr ||
@@ -189,6 +219,7 @@ bool store_alike(const CheckInput& in) {
 /// Two runs' updates differ as their gradients do, but each follows exactly from its own gradient.
 /// An optimizer's class may override anything, so a formula counts only if one run does follow it.
 CheckResult check_update_formula(const CheckInput& in, Turn turn) {
+  if (turn == Turn::own_formula) return hold_to_own_formula(in);
   CheckResult checked;
   if (turn != Turn::update_formula || !in.candidate.info().has_settings) return checked;
   std::map<std::string, FormulaGroup> groups;

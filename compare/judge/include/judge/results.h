@@ -82,6 +82,8 @@ struct TensorResults {
   void exempt(std::vector<Exemption> exemptions);
 };
 
+[[nodiscard]] Phase phase_of(const Tensor& tensor);
+
 /// Whether the block ended before this parameter's gradient had to be reduced over the ranks.
 [[nodiscard]] inline bool awaits_reduction(const RunGraph& run, const TensorId& id) {
   return run.info().pending_sync != PendingSync::none && run.find(id, Role::update) == nullptr;

@@ -12,6 +12,7 @@
 #include "ttrace/error_model.h"
 #include "ttrace/evidence.h"
 #include "ttrace/leak.h"
+#include "ttrace/lost_digits.h"
 
 namespace ttrace {
 
@@ -48,6 +49,7 @@ enum class Cause : std::uint8_t {
   dropout,
   routing,
   not_restored,
+  wrong_derivative,
   unexplained,
 };
 
@@ -89,6 +91,7 @@ inline constexpr std::array kCauseNames = {"missing-reduction",
                                            "dropout",
                                            "routing",
                                            "not-restored",
+                                           "wrong-derivative",
                                            "unexplained"};
 inline constexpr std::array kAllowanceNames = {"dtype", "ranks", "drift", "inherited-error",
                                                "kinks"};
@@ -202,6 +205,40 @@ struct LogProbabilities {
   double kl = 0;       ///< The mean of exp(-d) - 1 + d, which estimates KL(candidate, reference).
 };
 
+/// What must hold within one run, whatever a reference would say.
+enum class Invariant : std::uint8_t {
+  replicas,
+  shards,
+  samples,
+  training,
+  zero_gradients,
+  gradient_norm,
+  update_formula,
+  carried_weights,
+  recomputation,
+  dropout,
+  range,
+  derivative,
+};
+
+inline constexpr std::array kInvariantNames = {"replicas",       "shards",          "samples",
+                                               "training",       "zero-gradients",  "gradient-norm",
+                                               "update-formula", "carried-weights", "recomputation",
+                                               "dropout",        "range",           "derivative"};
+inline std::string_view to_string(Invariant i) { return kInvariantNames.at(static_cast<int>(i)); }
+
+/// What an audit has beside its findings. Its verdict `match` only says that no invariant broke.
+struct Audit {
+  int steps = 0;
+  /// On how many tensors or parameters each invariant was tested, and whether it held.
+  std::map<Invariant, std::int64_t> tested;
+  std::set<Invariant> broken;
+  /// With twins: the ops that lose digits, the worst first, each with its module's depth.
+  std::vector<std::pair<LostDigits, int>> lost_digits;
+  bool has_ranking = false;
+  int depth = 0;  ///< Of the model, in calls of leaf modules.
+};
+
 /// What another recording could do about a report.
 enum class Remedy : std::uint8_t {
   none,
@@ -242,6 +279,7 @@ struct Report {
   std::set<std::string> compiled;  ///< The candidate's modules that were seen only from outside.
   /// Whether the candidate could be given the reference's tensors, module by module.
   bool can_substitute = true;
+  std::optional<Audit> audit;  ///< Set if one run was audited, with no reference.
   int audited_masks = 0;
   std::vector<Evidence> notes;  ///< A report shows equal ones once.
 };

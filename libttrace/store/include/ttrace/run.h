@@ -75,11 +75,15 @@ struct Run {
   bool forward_only = false;  ///< The job trains nothing, and all its calls are one step.
   /// Compiled modules that are to run eagerly, with each of their layers compiled apart.
   std::set<std::string> split_compiled;
+  bool audits =
+      false;  ///< In exact mode: it is to record its losses, and the digits that ops lose.
+  /// Patterns of the parameters that are to start a little off, for a finite difference.
+  std::set<std::string> nudged;
 
   /// An altered job must end with its last traced block, before it can save a checkpoint.
   [[nodiscard]] bool altered() const {
     return jitter || !weights_from.empty() || substitution != Substitution::none ||
-           without_dropout || masked_padding || exact;
+           without_dropout || masked_padding || exact || !nudged.empty();
   }
 };
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ttrace/leak.h"
+#include "ttrace/lost_digits.h"
 #include "ttrace/trace_file.h"
 
 namespace ttrace {
@@ -33,6 +34,7 @@ enum class NameRole : std::uint8_t {
   labels,
   attention_mask,
   positions,
+  statistic,
 };
 
 [[nodiscard]] std::string_view to_string(NameRole role);
@@ -74,6 +76,16 @@ class RunInfo {
   PendingSync pending_sync = PendingSync::none;
   /// Modules that computed with a cast of a weight's earlier values.
   std::set<std::string> stale_casts;
+
+  /// Whether the next three are on record.
+  bool knows_training = false;
+  /// The parameters that need no gradient, each with whether an optimizer holds it all the same.
+  std::map<std::string, bool> frozen;
+  std::set<std::string> stepped_twice;  ///< By two optimizers, or listed twice in one.
+  /// Parameters whose gradient the backward pass added to the one that the block before had left.
+  std::set<std::string> kept_gradients;
+  bool has_standard_optimizer = false;  ///< Each is Adam, AdamW or SGD, by its name.
+  std::vector<LostDigits> lost_digits;  ///< Of all ranks.
 
   /// Modules that ran compiled, or as a CUDA graph, so that nothing inside them was seen.
   std::set<std::string> compiled;
@@ -133,6 +145,9 @@ struct OptimizerSettings {
 
 /// The settings under which a rank updated a parameter. Empty if they are not on record.
 [[nodiscard]] std::string settings_text(const Header& header, const TensorId& update);
+
+/// The numbers on which a rank called `backward`, in order. Only an audit records them.
+[[nodiscard]] std::vector<double> recorded_losses(const Header& header);
 
 /// The pipeline stage that the framework declares for one of a rank's chunks.
 [[nodiscard]] std::optional<long> declared_stage(const Header& header, int chunk);

@@ -51,6 +51,7 @@ PageData finding_data(const Finding& finding, bool waived) {
   return {{"headline", printable(headline(finding))},
           {"cause", to_string(finding.cause)},
           {"explanation", printable(explanation_of(finding))},
+          {"help", next_step_of(finding)},
           {"lines", printable_lines(evidence_lines(finding))},
           {"module", printable(finding.module)},
           {"tensor", printable(finding.tensor ? to_string(*finding.tensor) : "")},
@@ -97,6 +98,19 @@ void add_tensor_rows(const Report& report, PageData& data) {
   data["skipped"] = std::move(skipped);
 }
 
+PageData digits_data(const Audit& audit) {
+  PageData ops = PageData::array();
+  for (const auto& [lost, depth] : audit.lost_digits) {
+    ops.push_back({{"op", printable(lost.op)},
+                   {"module", printable(lost.module)},
+                   {"line", printable(lost.line)},
+                   {"dtype", to_string(lost.dtype)},
+                   {"error", rounded(lost.error)},
+                   {"depth", depth}});
+  }
+  return {{"ops", std::move(ops)}, {"depth", audit.depth}};
+}
+
 PageData candidate_data(const GateReport::Candidate& candidate) {
   const Report& report = candidate.report;
   const auto problem = problem_of(report);
@@ -106,6 +120,8 @@ PageData candidate_data(const GateReport::Candidate& candidate) {
   PageData data = {{"name", printable(candidate.name)},
                    {"command", candidate.command},
                    {"verdict", to_string(report.verdict)},
+                   {"outcome", outcome_of(report)},
+                   {"digits", digits_data(report.audit.value_or(Audit()))},
                    {"brief", printable(brief(report))},
                    {"headline", printable(problem ? problem->summary : match_headline(report))},
                    {"evidence", printable_lines(problem.value_or(Problem()).evidence)},
@@ -136,7 +152,8 @@ std::string page_of(const GateReport& gate, const std::string& summary, const st
     page.append(rest.substr(0, at)).append(value);
     rest.remove_prefix(at + mark.size());
   };
-  fill("{{title}}", shouted(gate.verdict()));
+  fill("{{title}}", shouted(summary.empty() ? outcome_of(gate.candidates.front().report)
+                                            : std::string(to_string(gate.verdict()))));
   fill("{{text}}", escape_markup_lines(text));
   fill("{{data}}", json);
   return page.append(rest);

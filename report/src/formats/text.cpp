@@ -12,8 +12,9 @@ namespace {
 std::string finding_text(const Finding& finding, std::string_view word) {
   std::string text = fmt::format("{}  {}\n", word, printable(headline(finding)));
   for (const auto& line : evidence_lines(finding)) text += "  " + printable(line) + "\n";
-  return text + fmt::format("{}: {}\n", word == "WAIVED" ? "reason" : "cause",
-                            printable(explanation_of(finding)));
+  const std::string why = printable(explanation_of(finding));
+  return text + (word == "WAIVED" ? fmt::format("reason: {}\n", why)
+                                  : fmt::format("cause: {}\nhelp: {}\n", why, next_step_of(finding)));
 }
 
 /// A note may quote a whole error.
@@ -38,9 +39,10 @@ std::string to_text(const Report& report) {
   if (const auto problem = problem_of(report)) {
     text = "INCOMPARABLE  " + to_text(*problem);
   } else {
-    if (report.verdict == Verdict::match) text = "MATCH  " + match_headline(report) + "\n";
+    if (report.verdict == Verdict::match)
+      text = shouted(outcome_of(report)) + "  " + match_headline(report) + "\n";
     for (const Finding& finding : report.findings)
-      text += finding_text(finding, text.empty() ? "DIVERGED" : "\nALSO");
+      text += finding_text(finding, text.empty() ? shouted(outcome_of(report)) : "\nALSO");
     for (const auto& line : coverage_lines(report)) text += printable(line) + "\n";
   }
   for (const Finding& finding : report.waived) text += finding_text(finding, "WAIVED");
@@ -55,7 +57,8 @@ std::string to_text(const GateReport& gate) {
   for (const auto& candidate : gate.candidates) {
     if (needs_reading(gate, candidate.report))
       text += fmt::format("== {}\n{}\n", printable(candidate.name), to_text(candidate.report));
-    rows.push_back({shouted(candidate.report.verdict), candidate.name, brief(candidate.report)});
+    rows.push_back(
+        {shouted(outcome_of(candidate.report)), candidate.name, brief(candidate.report)});
   }
   return text + as_columns(std::move(rows), "<<<") +
          fmt::format("\n{}. {}{}; traces and logs are in {}\n", brief(gate),

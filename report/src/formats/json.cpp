@@ -33,6 +33,7 @@ Json describe(const Finding& finding) {
           {"tensors", finding.tensors},
           {"evidence", evidence_of(finding)},
           {"explanation", explanation_of(finding)},
+          {"help", next_step_of(finding)},
           {"op", finding.operation ? Json{{"name", finding.operation->name},
                                           {"line", finding.operation->line},
                                           {"collectives", finding.operation->collectives}}
@@ -89,6 +90,27 @@ Json describe(const std::optional<LogProbabilities>& p) {
           {"kl", number(p->kl)}};
 }
 
+Json describe(const std::optional<Audit>& audit) {
+  if (!audit) return {};
+  Json held = Json::array();
+  Json broken = Json::array();
+  Json ops = Json::array();
+  for (const Invariant invariant : audit->broken) broken.push_back(to_string(invariant));
+  for (const auto& [invariant, count] : audit->tested) {
+    if (!audit->broken.contains(invariant)) held.push_back(to_string(invariant));
+  }
+  for (const auto& [lost, depth] : audit->lost_digits) {
+    ops.push_back({{"op", lost.op},
+                   {"module", lost.module},
+                   {"line", lost.line},
+                   {"dtype", to_string(lost.dtype)},
+                   {"error", number(lost.error)},
+                   {"depth", depth}});
+  }
+  return {
+      {"held", std::move(held)}, {"broken", std::move(broken)}, {"lost_digits", std::move(ops)}};
+}
+
 template <typename Item>
 Json describe(const std::vector<Item>& items) {
   Json array = Json::array();
@@ -135,6 +157,7 @@ Json describe(const Report& report) {
           {"leaks", leaks_of(report)},
           {"mapping", describe(report.mapping)},
           {"log_probabilities", describe(report.log_probabilities)},
+          {"audit", describe(report.audit)},
           {"step_offset", report.step_offset},
           {"compiled", report.compiled},
           {"strength",

@@ -16,6 +16,11 @@ std::string badge(Verdict verdict) {
   return verdict == Verdict::diverged ? "❌ diverged" : "⚠️ could not compare";
 }
 
+std::string badge(const Report& report) {
+  if (!report.audit || report.problem) return badge(report.verdict);
+  return (report.verdict == Verdict::match ? "✅ " : "❌ ") + outcome_of(report);
+}
+
 /// Nothing in a code block is markup, and no line can close a fence that is longer than itself.
 std::string fenced(std::string text) {
   if (text.size() > kLongestBlock)
@@ -36,7 +41,7 @@ std::string lead_of(const Report& report) {
 }  // namespace
 
 std::string to_markdown(const Report& report) {
-  return fmt::format("### ttrace: {}\n\n{}\n\n{}", badge(report.verdict), lead_of(report),
+  return fmt::format("### ttrace: {}\n\n{}\n\n{}", badge(report), lead_of(report),
                      fenced(to_text(report)));
 }
 
@@ -46,7 +51,7 @@ std::string to_markdown(const GateReport& gate) {
       "### ttrace: {}\n\n{}.\n\n| Verdict | Candidate | What was found |\n|---|---|---|\n",
       badge(gate.verdict()), brief(gate));
   for (const auto& candidate : gate.candidates) {
-    text += fmt::format("| {} | {} | {} |\n", badge(candidate.report.verdict),
+    text += fmt::format("| {} | {} | {} |\n", badge(candidate.report),
                         escape_markdown(candidate.name), escape_markdown(brief(candidate.report)));
   }
   for (const auto& candidate : gate.candidates) {

@@ -1,0 +1,284 @@
+// Between two runs whose weights differ a little, the loss changes by what the gradients predict.
+// The same holds for each module: its outputs' gradients predict what its inputs' and weights' do.
+#include <algorithm>
+#include <cmath>
+
+#include "inner_products.h"
+#include "replicas.h"
+
+namespace ttrace {
+namespace {
+
+/// A test counts if it would show a relative error of this size.
+constexpr double kSharp = 1e-3;
+
+/// One module, with all its calls. The first is the code around the model, whose output is the
+/// loss.
+struct Balance {
+  std::string module;
+  std::size_t parent = 0;
+  std::vector<std::size_t> children;
+  Prediction outputs;
+  Prediction inputs;
+  Prediction weights;  ///< Of all in it.
+  std::vector<const Tensor*> own_gradients;
+  bool is_complete = true;  ///< All its tensors were read, and none of its weights is tied outside.
+  Prediction residual;
+
+  [[nodiscard]] bool fails() const {
+    return is_complete && std::abs(residual.value) > residual.slack;
+  }
+  [[nodiscard]] bool is_sharp() const {
+    return is_complete && residual.slack < kSharp * residual.size;
+  }
+};
+
+double nearest(const std::set<double>& factors, double seen) {
+  if (!(seen > 0) || !std::isfinite(seen)) return *factors.rbegin();
+  return std::ranges::min(factors, {},
+                          [&](double factor) { return std::abs(std::log(factor / seen)); });
+}
+
+class DerivativeCheck {
+ public:
+  explicit DerivativeCheck(const CheckInput& in) : in_(in), run_(in.candidate), balances_(1) {
+    add_calls();
+    add_weights();
+  }
+
+  CheckResult run() && {
+    if (balances_[0].weights.size == 0) return {};
+    if (auto finding = settle_factors()) return {{*finding}};
+    CheckResult checked{.tested = std::ranges::count_if(balances_, &Balance::is_sharp)};
+    if (balances_[0].fails()) {
+      checked.findings = {blame(descend(0))};
+    } else if (const auto small = small_fault()) {
+      checked.findings = {blame(*small)};
+    }
+    return checked;
+  }
+
+ private:
+  void add_calls() {
+    for (const CallNode& call : run_.calls()) {
+      if (is_pseudo_module(call.module)) continue;
+      const auto [entry, is_new] = index_.try_emplace(call.module, balances_.size());
+      if (is_new) {
+        const auto parent = call.parent < 0 ? 0 : index_[run_.module_of(call.parent)];
+        balances_[parent].children.push_back(balances_.size());
+        balances_.push_back({call.module, parent});
+      }
+      Balance& balance = balances_[entry->second];
+      // A tap, or a call that was not captured, has no balance.
+      balance.is_complete = balance.is_complete && !call.tensors.empty() && !is_tap(call);
+      for (const Tensor* tensor : call.tensors) {
+        if (!is_backward(tensor->id.role)) continue;
+        const auto term = predict(in_, *tensor);
+        Prediction& side = tensor->id.role == Role::output_grad ? balance.outputs : balance.inputs;
+        side = side.plus(term.value_or(Prediction{}));
+        balance.is_complete = balance.is_complete && term;
+      }
+    }
+  }
+
+  static bool is_tap(const CallNode& call) {
+    const Shard& shard = call.tensors.front()->shards.front();
+    return shard.file->calls().at(static_cast<std::size_t>(shard.record->call_row)).type == "tap";
+  }
+
+  void add_weights() {
+    std::multimap<std::string, std::string> other_names;
+    for (const auto& [alias, name] : run_.info().aliases) other_names.emplace(name, alias);
+    for (const Tensor* gradient : run_.tensors()) {
+      if (gradient->id.role != Role::gradient) continue;
+      const auto term = predict(in_, *gradient);
+      std::vector names = {parameter_name(gradient->id)};
+      const auto [begin, end] = other_names.equal_range(names.front());
+      for (auto at = begin; at != end; ++at) names.push_back(at->second);
+      for (Balance& balance : balances_) {
+        const auto inside = std::ranges::count_if(
+            names, [&](const std::string& name) { return is_within(name, balance.module); });
+        if (inside == 0) continue;
+        balance.weights = balance.weights.plus(term.value_or(Prediction{}));
+        balance.is_complete = balance.is_complete && term && inside == std::ssize(names);
+        if (gradient->id.module == balance.module) balance.own_gradients.push_back(gradient);
+      }
+    }
+  }
+
+  /// What most modules' weight gradients are, over their activations' gradients, and how surely.
+  [[nodiscard]] std::optional<std::pair<double, double>> usual_ratio() const {
+    std::vector<std::pair<double, double>> ratios;
+    for (const Balance& balance : balances_) {
+      const Prediction through = balance.outputs.plus(balance.inputs, -1);
+      const double doubt = (through.slack / std::abs(through.value)) +
+                           (balance.weights.slack / std::abs(balance.weights.value));
+      if (balance.is_complete && balance.children.empty() && doubt < kSharp / 10)
+        ratios.emplace_back(balance.weights.value / through.value, doubt);
+    }
+    std::ranges::sort(ratios);
+    // Of those that most others agree with, the surest.
+    std::tuple<std::int64_t, double, double> best;
+    for (const auto& [ratio, doubt] : ratios) {
+      const auto agrees = [&, &r = ratio, &d = doubt](const auto& other) {
+        return std::abs((other.first / r) - 1) <= d + other.second;
+      };
+      best = std::max(best, {std::ranges::count_if(ratios, agrees), -doubt, ratio});
+    }
+    const auto [votes, sureness, ratio] = best;
+    return votes > 1 && 2 * votes > std::ssize(ratios) ? std::optional(std::pair(ratio, -sureness))
+                                                       : std::nullopt;
+  }
+
+  /// By what a correct run may have multiplied the derivative of its ranks' summed losses.
+  [[nodiscard]] std::set<double> legal_factors(int ranks_with_losses) const {
+    const auto ranks = static_cast<int>(run_.files().size());
+    const bool averages = has_whole_mesh(run_) && ranks_with_losses > 0;
+    double samples = 0;
+    double targets = 0;
+    for (const Microbatch& microbatch : in_.batches.microbatches) {
+      samples += static_cast<double>(microbatch.rows);
+      targets += static_cast<double>(microbatch.targets);
+    }
+    std::set<double> factors;
+    for (int size = 1; size <= ranks; ++size) {
+      if (averages ? size != ranks_with_losses : ranks % size != 0) continue;
+      const double each =
+          static_cast<double>(in_.batches.microbatches.size()) / in_.batches.replicas;
+      for (const double count : {1.0, each, samples, targets})
+        factors.insert(1 / (size * std::max(count, 1.0)));
+    }
+    return factors;
+  }
+
+  /// Gives each balance its residual. Returns a finding if all gradients share a wrong factor.
+  std::optional<Finding> settle_factors() {
+    Balance& top = balances_[0];
+    Prediction ends;
+    for (const std::size_t child : top.children)
+      ends = ends.plus(balances_[child].outputs).plus(balances_[child].inputs, -1);
+    const auto [losses, ranks_with_losses] = change_of_losses(in_);
+    top.outputs = ranks_with_losses > 0 ? losses : ends;
+    top.outputs.slack += ends.slack;
+    // Ranks that each hold the whole loss may each pass back all of its gradient, or a share.
+    std::set<double> shares = legal_factors(0);
+    for (const double share : std::set(shares)) shares.insert(1 / share);
+    const double seen = ends.value / top.outputs.value;
+    const double passed =
+        std::abs((nearest(shares, seen) / seen) - 1) < kSharp ? nearest(shares, seen) : 1;
+
+    const auto ratio = usual_ratio();
+    const double estimate = ratio ? ratio->first * passed : top.weights.value / top.outputs.value;
+    const RunInfo& info = run_.info();
+    const bool clips = run_.find({.step = run_.step(), .role = Role::grad_norm}) != nullptr;
+    const bool is_free = info.defers_loss_reduction || (info.takes_norms && !clips);
+    double factor = nearest(legal_factors(ranks_with_losses), estimate);
+    double doubt = 0;
+    if (ratio && !is_free &&
+        std::abs((estimate / factor) - 1) > std::max(ratio->second, clips ? kSharp : 0)) {
+      // Without a mesh or deferred division, the plain mean is the likeliest intent.
+      if (!(std::abs((estimate / factor) - 1) < kSharp))
+        factor = 1.0 / std::max(ranks_with_losses, 1);
+      return Finding{.phase = Phase::gradients,
+                     .step = run_.step(),
+                     .ranks = run_.ranks(),
+                     .cause = Cause::scale,
+                     .factor = estimate / factor,
+                     .evidence = {Evidence{"scaled-derivative", {{"factor", estimate / factor}}}}};
+    }
+    if (ratio && (is_free || clips)) std::tie(factor, doubt) = std::pair(estimate, ratio->second);
+    top.is_complete = top.is_complete && (ratio || !is_free);
+    for (Balance& balance : balances_) {
+      const double own = &balance == &top ? factor : factor / passed;
+      balance.residual = Prediction{}
+                             .plus(balance.outputs, own)
+                             .plus(balance.inputs, -own)
+                             .plus(balance.weights, -1);
+      balance.residual.slack += doubt * std::abs(balance.weights.value);
+    }
+    // A kink inside a module shows in the gradients of its children.
+    for (std::size_t i = balances_.size(); i-- > 1;) {
+      Prediction& outer = balances_[balances_[i].parent].residual;
+      outer.slack = std::max(outer.slack, balances_[i].residual.slack);
+    }
+    return std::nullopt;
+  }
+
+  /// The innermost module that accounts for this one's residual. Modules also exchange tensors in
+  /// ways that are not seen, but those cancel in the module around both.
+  [[nodiscard]] std::size_t descend(std::size_t at) const {
+    const Prediction& whole = balances_[at].residual;
+    Prediction own = whole;
+    std::optional<std::size_t> last;
+    for (const std::size_t child : balances_[at].children) {
+      if (!balances_[child].fails()) continue;
+      const Prediction rest = whole.plus(balances_[child].residual, -1);
+      if (std::abs(rest.value) <= rest.slack) return descend(child);
+      own = own.plus(balances_[child].residual, -1);
+      last = child;
+    }
+    return last && std::abs(own.value) <= own.slack ? descend(*last) : at;
+  }
+
+  /// A small error in one module may be lost in the round-off of the loss.
+  [[nodiscard]] std::optional<std::size_t> small_fault() const {
+    for (std::size_t at = balances_.size(); at-- > 1;) {
+      const Balance& balance = balances_[at];
+      const double off = std::abs(balance.residual.value);
+      bool stands =
+          balance.fails() && balance.children.empty() && off < kSharp * balance.residual.size;
+      for (std::size_t outer = at; stands && outer != 0;) {
+        const Balance& around = balances_[outer = balances_[outer].parent];
+        stands = !around.is_complete || around.fails() || off < 4 * around.residual.slack;
+      }
+      if (stands) return at;
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] Finding blame(std::size_t at) const {
+    const Balance& balance = balances_[at];
+    const Prediction& residual = balance.residual;
+    Finding finding{.module = balance.module,
+                    .phase = Phase::backward,
+                    .step = run_.step(),
+                    .ranks = run_.ranks(),
+                    .cause = Cause::wrong_derivative,
+                    .subject = balance.module,
+                    .excess = Excess{Statistic::error, std::abs(residual.value) / residual.size,
+                                     residual.slack / residual.size}};
+    // If its inputs did not move, or have no gradient, only its weights' gradients were tested.
+    auto moved = balance.own_gradients;
+    std::erase_if(moved, [&](const Tensor* gradient) {
+      return predict(in_, *gradient).value_or(Prediction{}).size == 0;
+    });
+    const bool of_weights =
+        at > 0 && balance.children.empty() && balance.inputs.size == 0 && !moved.empty();
+    std::vector<std::string> names;
+    for (const Tensor* gradient : moved) names.push_back(parameter_name(gradient->id));
+    if (of_weights) {
+      finding.phase = Phase::gradients;
+      finding.tensor = moved.front()->id;
+      if (moved.size() == 1) finding.subject = names.front();
+    }
+    finding.evidence = {
+        at == 0
+            ? Evidence{"wrong-loss-gradient"}
+            : Evidence{"wrong-derivative",
+                       {{"inputs", !of_weights}, {"module", balance.module}, {"weights", names}}}};
+    return finding;
+  }
+
+  const CheckInput& in_;
+  const RunGraph& run_;
+  std::vector<Balance> balances_;
+  std::map<std::string, std::size_t> index_;
+};
+
+}  // namespace
+
+CheckResult check_derivative(const CheckInput& in, Turn turn) {
+  return turn == Turn::derivative ? DerivativeCheck(in).run() : CheckResult();
+}
+
+}  // namespace ttrace

@@ -1,0 +1,96 @@
+"""The finite difference, and the ranking of the ops that lose digits."""
+
+import linecache
+
+import pytest
+from harness import TENSOR_PARALLEL
+
+STEPS = """
+for step in range(2):
+    with ttrace.trace(model, optimizer):
+        train_step()
+"""
+WRONG_TANH = """
+class Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (1 - ctx.saved_tensors[0].tanh() ** 2) * {}
+
+layers[1][1].forward = Tanh.apply
+"""
+
+
+def audit(lab, script, change):
+    return lab.audit(lab.command(script(change + STEPS)), "--exact")
+
+
+def test_a_right_backward_kernel_is_the_derivative(lab, script):
+    result = audit(lab, script, WRONG_TANH.format(1))
+    assert result.status == 0 and "derivative" in result.report["audit"]["held"], result.text
+    assert result.report["audit"]["lost_digits"] == []
+
+
+def test_a_backward_kernel_that_is_off_by_1e_5_is_named(lab, script):
+    audit(lab, script, WRONG_TANH.format(1 + 1e-5)).blames("layers.1.1", "backward", "wrong-derivative")
+
+
+def test_the_one_wrong_weight_is_named(lab, script):
+    result = audit(lab, script, "layers[1][0].bias.register_hook(lambda g: g * 1.0001)")
+    result.blames("layers.1.0", "gradients", "wrong-derivative")
+    assert result.first["tensor"] == "layers.1.0.bias:gradient"
+
+
+def test_a_factor_on_all_gradients_is_found(lab, script):
+    result = audit(lab, script, "for p in model.parameters(): p.register_hook(lambda g: g * 1.01)")
+    assert result.first["factor"] == pytest.approx(1.01), result.text
+
+
+def test_a_gradient_that_is_rounded_on_its_way_is_found(lab, script):
+    result = audit(lab, script, "model.head.weight.register_hook(lambda g: g.bfloat16().float())")
+    result.blames("head", "gradients", "low-precision")
+
+
+def test_a_bf16_sharding_is_clean(lab):
+    result = lab.audit(lab.command(TENSOR_PARALLEL, 2, "--bf16"), "--exact")
+    assert result.status == 0 and "derivative" in result.report["audit"]["held"], result.text
+
+
+BF16 = """
+model.bfloat16()
+
+def train_step():
+    optimizer.zero_grad()
+    model(torch.randn(8, 16).bfloat16()).float().square().mean().backward()
+    optimizer.step()
+
+def extra(module, inputs, x):
+{}
+
+layers[1].register_forward_hook(extra)
+"""
+LONG_SUM = """
+    total = torch.zeros(16, dtype=torch.bfloat16)
+    for term in torch.rand(4096, 16).bfloat16():
+        total = total + term  # This line.
+    return x * total / 2048
+"""
+ROPE = """
+    positions = torch.arange(8192, 8200).bfloat16()
+    frequencies = (10000 ** -torch.linspace(0, 1, 16)).bfloat16()
+    return x * torch.outer(positions, frequencies).cos()  # This line.
+"""
+
+
+@pytest.mark.parametrize("code", [LONG_SUM, ROPE], ids=["sum", "rope"])
+def test_the_op_that_loses_most_digits_comes_first(lab, script, code):
+    job = lab.command(script(BF16.format(code) + STEPS))
+    result = lab.audit(job, "--exact", "--steps", "0:1")
+    first = result.report["audit"]["lost_digits"][0]
+    file, _, line = first["line"].rpartition(":")
+    assert "This line" in linecache.getline(file, int(line)), result.text
+    assert (first["module"], first["dtype"]) == ("layers.1", "bfloat16")
