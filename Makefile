@@ -1,4 +1,4 @@
-# Every target installs and builds what it needs, and is safe to repeat. See docs/install.md.
+# Every target installs and builds what it needs, and is safe to repeat. See CONTRIBUTING.md.
 
 PYTHON       ?= python3
 VENV         ?= .venv
@@ -23,6 +23,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
 
 BIN       := $(VENV)/bin
+STAGE     := scripts/with-progress.sh
 PEERS     := build/peers
 STACKS    := build/stacks
 PACKAGES  := $(VENV)/.packages-installed
@@ -40,7 +41,7 @@ PIP_BUILD := --no-build-isolation --no-deps $(addprefix -Ccmake.define., \
 .PHONY: setup system venv demo test build-cpp test-cpp test-python test-install test-newest \
         mutants zoo zoo-live faults accuracy bench plot sanitize wheel lint lint-python lint-cpp format clean
 .PHONY: accuracy-sketch mutants-sketch build-sanitizers fuzz fuzz-trace fuzz-yaml
-.PHONY: accuracy-audit accuracy-kernels mutants-audit zoo-audit docs
+.PHONY: accuracy-audit accuracy-kernels mutants-audit zoo-audit docs lint-docs build-program
 
 setup: $(INSTALLED)
 
@@ -50,20 +51,27 @@ system:
 venv: $(PACKAGES)
 
 $(PACKAGES): $(REQUIREMENTS) requirements/common.txt | system
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -r $(REQUIREMENTS)
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@$(STAGE) 'Installing Python packages' $(BIN)/pip install -r $(REQUIREMENTS)
 	@touch $@
 
 # The stamp takes the time of the build's start, so that an edit during the build is not missed.
 $(INSTALLED): $(PACKAGES) $(SOURCES) | system
 	@rm -f $(VENV)/.ttrace-installed-* && touch $@.new
-	$(BIN)/pip install $(PIP_BUILD) -Cbuild-dir=$(BUILD) --editable .
+	@$(STAGE) 'Building ttrace' $(BIN)/pip install -v $(PIP_BUILD) -Cbuild-dir=$(BUILD) --editable .
 	@mv $@.new $@
 
-demo: setup
+# The code that needs no torch compiles while pip installs, and `setup` then finds it in ccache.
+demo:
+	@test -e $(PACKAGES) || $(MAKE) --jobs 2 venv build-program
+	@$(MAKE) setup
 	@scripts/demo.sh ttrace-runs/demo
 
 test: test-cpp test-python
+
+build-program: system
+	@cmake --preset no-torch -DCMAKE_UNITY_BUILD=$(UNITY) >/dev/null
+	@$(STAGE) 'Compiling the core' cmake --build --preset no-torch --target ttrace_cli
 
 build-cpp: system
 	cmake --preset no-torch -DCMAKE_UNITY_BUILD=$(UNITY) >/dev/null
@@ -202,7 +210,16 @@ wheel: venv
 	$(BIN)/auditwheel repair --exclude 'libtorch*' --exclude 'libc10*' --wheel-dir $(DIST) \
 	    $(BUILD)-wheel/unbundled/*.whl
 
-lint: lint-python lint-cpp
+docs: setup
+	$(BIN)/python scripts/reference_pages.py
+	$(MAKE) lint-docs
+	@echo "The manual is in build/site/index.html"
+
+lint: lint-python lint-cpp lint-docs
+
+# A broken link fails it.
+lint-docs: venv
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 lint-python: venv
 	$(BIN)/ruff format --check --quiet $(FOLDERS)

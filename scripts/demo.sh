@@ -30,23 +30,23 @@ record() {
 
 rm -rf "$runs"/{1,2,buggy,buggy.log,buggy.json,tiny,tiny.log,tiny.json}
 
-printf '\n== A BF16 Llama-style GPT on two tensor-parallel ranks, against one rank\n\n'
+printf '\n== 1 of 4. A BF16 Llama-style GPT on two tensor-parallel ranks, against one rank\n\n'
 ttrace check --dir "$runs" --reference "$reference" --candidate "$candidate" ||
   fail "the correct run should match"
 
-printf '\n== The same, with an all-reduce dropped from %s\n\n' "$culprit"
+printf '\n== 2 of 4. The same, with an all-reduce dropped from %s\n\n' "$culprit"
 record buggy '--bug missing-forward-reduce'
 status=0
 ttrace compare "$runs/1/reference" "$runs/buggy" --json "$runs/buggy.json" || status=$?
 expect_blame $status "$runs/buggy.json"
 
 tiny='--bug scaled-output --size 1e-8'
-printf '\n== With that output too large by one part in 100 million, BF16 hides the bug\n\n'
+printf '\n== 3 of 4. With that output too large by one part in 100 million, BF16 hides the bug\n\n'
 record tiny "$tiny"
 ttrace compare "$runs/1/reference" "$runs/tiny" | sed -n 1,3p ||
   fail "an ordinary check should not see this bug"
 
-printf '\n== Exact mode finds it\n\n'
+printf '\n== 4 of 4. Exact mode finds it\n\n'
 status=0
 ttrace check --exact --no-narrow --dir "$runs" --reference "$reference" \
   --candidate "$candidate $tiny" --json "$runs/tiny.json" || status=$?

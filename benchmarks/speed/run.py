@@ -1,4 +1,4 @@
-"""Measures the speed and memory of capture and comparison. docs/performance.md has the method."""
+"""Measures the speed and memory of capture and comparison. benchmarks/README.md has the method."""
 
 import argparse
 import importlib.metadata

@@ -29,7 +29,8 @@ void add_setting(CLI::App* command, Arguments& a, const std::string& key, const 
 }
 
 void add_rules_option(CLI::App* command, Arguments& a) {
-  add_setting(command, a, "rules", "FILE", "A YAML file of renames, conversions, layouts and waivers");
+  add_setting(command, a, "rules", "FILE",
+              "A YAML file of renames, conversions, layouts and waivers");
 }
 
 void add_exact_option(CLI::App* command, Arguments& a) {
@@ -51,12 +52,16 @@ void add_forward_only_option(CLI::App* command, Arguments& a) {
 }
 
 void add_report_options(CLI::App* command, Arguments& a) {
-  add_value(command, "--json", "FILE", a.reports.json, "Write all figures, for programs to read")->group("Reports");
-  add_value(command, "--junit", "FILE", a.reports.junit, "Write a test case for each candidate, for CI")
+  add_value(command, "--json", "FILE", a.reports.json, "Write all figures, for programs to read")
       ->group("Reports");
-  add_value(command, "--markdown", "FILE", a.reports.markdown, "Write a summary, for a pull request")
+  add_value(command, "--junit", "FILE", a.reports.junit,
+            "Write a test case for each candidate, for CI")
       ->group("Reports");
-  add_value(command, "--html", "FILE", a.reports.html, "Write one page with plots, which works offline")
+  add_value(command, "--markdown", "FILE", a.reports.markdown,
+            "Write a summary, for a pull request")
+      ->group("Reports");
+  add_value(command, "--html", "FILE", a.reports.html,
+            "Write one page with plots, which works offline")
       ->group("Reports");
 }
 
@@ -72,13 +77,16 @@ void add_verdict_options(CLI::App* command, Arguments& a) {
 }
 
 CLI::App* add_check(CLI::App& app, Arguments& a) {
-  auto* check = app.add_subcommand("check", "Run a trusted job and a job to check, and compare their steps");
+  auto* check =
+      app.add_subcommand("check", "Run a trusted job and a job to check, and compare their steps");
   add_value(check, "NAME", "", a.names, "Check only these candidates of ttrace.yaml");
   add_value(check, "--config", "FILE", a.config, "Read this file (default: ttrace.yaml)");
-  add_value(check, "--reference", "CMD", a.reference, "The trusted job's shell command, in place of a file");
+  add_value(check, "--reference", "CMD", a.reference,
+            "The trusted job's shell command, in place of a file");
   add_value(check, "--candidate", "CMD", a.candidate, "The shell command of the job to check");
   add_setting(check, a, "dir", "DIR", "Where to keep traces and logs (default: ttrace-runs)");
-  add_setting(check, a, "steps", "A:B", "Trace steps A to B - 1 (default: up to the second with a learning rate above 0)");
+  add_setting(check, a, "steps", "A:B",
+              "Trace steps A to B - 1 (default: up to the second with a learning rate above 0)");
   add_exact_option(check, a);
   add_forward_only_option(check, a);
   check
@@ -148,9 +156,11 @@ CLI::App* add_record(CLI::App& app, Arguments& a) {
                       ->excludes(calibrate);
   add_value(record, "--routing-from", "REFERENCE", a.routing, "Replay this trace's top-k choices")
       ->excludes(calibrate, isolate);
-  add_value(record, "--ops", "MODULE", a.ops, "Also record each op of this module; may repeat; <model> is the root");
+  add_value(record, "--ops", "MODULE", a.ops,
+            "Also record each op of this module; may repeat; <model> is the root");
   add_rules_option(record, a);
-  record->add_flag("--overwrite", a.overwrite, "Replace a trace that the folder holds; other files stay");
+  record->add_flag("--overwrite", a.overwrite,
+                   "Replace a trace that the folder holds; other files stay");
   record->footer(R"(Examples:
   ttrace record --calibrate runs/one -- python train.py
   ttrace record runs/two -- torchrun --standalone --nproc-per-node 2 train.py
@@ -162,7 +172,8 @@ CLI::App* add_compare(CLI::App& app, Arguments& a) {
   auto* compare = app.add_subcommand("compare", "Compare two stored traces");
   add_value(compare, "REFERENCE", "", a.reference, "The trusted trace")->required();
   add_value(compare, "CANDIDATE", "", a.candidate, "The trace to check")->required();
-  add_setting(compare, a, "steps", "A:B", "Compare steps A to B - 1 (default: all of the reference's)");
+  add_setting(compare, a, "steps", "A:B",
+              "Compare steps A to B - 1 (default: all of the reference's)");
   add_value(compare, "--threads", "N", a.threads,
             "How many threads read (default: a core each, up to 16; under mpirun, 1)")
       ->check(CLI::Range(1, 1024).description(""));
@@ -185,7 +196,8 @@ CLI::App* add_audit(CLI::App& app, Arguments& a) {
             "A trace's folder; or after --, the launcher and its arguments")
       ->required();
   add_setting(audit, a, "dir", "DIR", "Where to keep traces and logs (default: ttrace-runs)");
-  add_setting(audit, a, "steps", "A:B", "Trace steps A to B - 1 (default: up to the second with a learning rate above 0)");
+  add_setting(audit, a, "steps", "A:B",
+              "Trace steps A to B - 1 (default: up to the second with a learning rate above 0)");
   audit->add_flag_callback(
       "--exact", [&a] { a.settings["exact"] = "true"; },
       "Also test the gradients against a finite difference, and rank the ops that lose digits");
@@ -274,7 +286,9 @@ int run(int argc, char** argv) {
   Arguments a;
   const std::span words(argv, static_cast<std::size_t>(argc));
   a.has_dashes = std::ranges::count(words, std::string_view("--")) > 0;
-  CLI::App app("Finds silent bugs in training: checks a step against a trusted one, or audits it alone.", "ttrace");
+  CLI::App app(
+      "Finds silent bugs in training: checks a step against a trusted one, or audits it alone.",
+      "ttrace");
   app.set_version_flag("--version", "ttrace " TTRACE_VERSION);
   app.require_subcommand(0, 1);
   const std::pair<CLI::App*, int (*)(const Arguments&)> commands[] = {

@@ -1,4 +1,4 @@
-# A project of its own, which builds against an installed ttrace. docs/api.md has the commands.
+# A project of its own, which builds against an installed ttrace. docs/reference/cpp.md has the commands.
 cmake_minimum_required(VERSION 3.22)
 project(tensor_parallel_mlp LANGUAGES CXX)
 

@@ -74,8 +74,7 @@ std::vector<std::string> audit_lines(const Report& report) {
     }
   }
   if (!untested.empty())
-    lines.push_back(fmt::format("Not tested, since this run gives no occasion: {}.",
-                                fmt::join(untested, ", ")));
+    lines.push_back(fmt::format("Not tested in this run: {}.", fmt::join(untested, ", ")));
   if (report.verdict == Verdict::match) {
     if (!report.exact) lines.emplace_back("`ttrace audit --exact` tests the derivative too.");
     lines.emplace_back(

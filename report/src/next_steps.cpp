@@ -27,7 +27,7 @@ constexpr std::array kNextSteps = {
     "look at the optimizer's step for this parameter, and at what else changes it",
     "look at how this weight is initialized or loaded",
     "give each rank its own slice, or its own seed",
-    "mark the parameter as sharded; in Megatron, that is tensor_model_parallel",
+    "set the attribute by which the framework knows that the parameter is sharded",
     "tie the two after the last call that moves, wraps or materializes the model",
     "give the candidate two parameters, or tie them in the reference too",
     "compare the two runs' model configurations",

@@ -283,6 +283,7 @@ constexpr Sentence kSentences[] = {
     {"not-by-layer", "the fault did not show when each layer was compiled apart, so it needs the larger graph"},
     {"dropout-not-audited", "dropout itself was not checked, since the two runs' modules do not line up one by one"},
     {"broken-invariant", "`ttrace audit` would object to [{subject}|this job]: {what}"},
+    {"summed-losses", "the gradients are the derivative of the sum of {ranks} ranks' losses; if each of those is a mean already, the gradients should be averaged"},
     {"unused-parameters", "{first}[ and {more} more] got no gradient; that was taken for a part that the loss does not use"},
     {"update-rounds-away", "{first}[ and {more} more] did not move, since the update is below the last digit of {dtype}"},
     {"fewer-steps", "steps {begin}:{end} were asked for, and it ends after step {last}"},

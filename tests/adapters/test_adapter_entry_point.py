@@ -29,15 +29,18 @@ for _ in range(2):
 """
 
 
-def test_a_wrapped_model_matches_only_with_its_adapter(lab, script, tmp_path):
+def test_a_wrapped_model_is_a_port_unless_it_has_its_adapter(lab, script, tmp_path):
     job = shutil.move(script(JOB), tmp_path)  # The script's folder is on its path.
     (tmp_path / "engine.py").write_text(PACKAGE)
     without = lab.versus(job, "", 2, "--wrap", calibrate=False)
-    assert without.report["verdict"] != "match", without.text
+    assert all(row["candidate"].startswith("network.") for row in without.report["mapping"])
+    assert without.report["mapping"], without.text
 
     (installed := tmp_path / "engine-1.0.dist-info").mkdir()
     (installed / "METADATA").write_text("Name: engine\nVersion: 1.0\n")
     (installed / "entry_points.txt").write_text(
         "[ttrace.adapters]\nengine = engine:EngineAdapter\n"
     )
-    lab.versus(job, "", 2, "--wrap", calibrate=False).matches()
+    result = lab.versus(job, "", 2, "--wrap", calibrate=False)
+    result.matches()
+    assert result.report["mapping"] == []

@@ -42,7 +42,7 @@ def project(tmp_path_factory):
     """A folder in which the manual's commands have built and checked the example."""
     folder = tmp_path_factory.mktemp("project")
     shutil.copytree(EXAMPLE, folder / "examples/cpp")
-    [commands] = snippets("api.md", "sh")
+    [commands] = snippets("reference/cpp.md", "sh")
     (folder / "output").write_text(shell(commands, folder))
     return folder
 
@@ -102,7 +102,7 @@ def test_a_folder_that_no_command_prepared_is_refused(project):
 @pytest.mark.parametrize(("language", "file"), [("cpp", "mlp.cpp"), ("cmake", "CMakeLists.txt")])
 def test_the_manual_quotes_the_example(language, file):
     lines = iter(line.strip() for line in (EXAMPLE / file).read_text().splitlines())
-    [snippet] = snippets("api.md", language)
+    [snippet] = snippets("reference/cpp.md", language)
     assert all(line.strip() in lines for line in snippet.splitlines())
 
 

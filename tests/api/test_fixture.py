@@ -43,7 +43,7 @@ def test_exact_mode_needs_no_calibration(ttrace_check):
 
 def test_the_snippet_of_the_manual_passes(tmp_path, monkeypatch, ttrace_check):
     # Loaded as `--import-mode=importlib` does it: under a name that no import would find.
-    (tmp_path / "snippet.py").write_text(snippets("api.md", "python")[-1])
+    (tmp_path / "snippet.py").write_text(snippets("guides/python.md", "python")[-1])
     spec = importlib.util.spec_from_file_location("nowhere.snippet", tmp_path / "snippet.py")
     module = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, "nowhere", types.ModuleType("nowhere"))

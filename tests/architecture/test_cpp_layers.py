@@ -1,4 +1,4 @@
-"""The C++ folders follow the diagram in docs/architecture.md."""
+"""The C++ folders follow the diagram in docs/how-it-works/architecture.md."""
 
 import collections
 import graphlib
@@ -14,7 +14,9 @@ TOP = ["libttrace", "thresholds", "compare", "report", "check", "cli", "collect"
 
 def read_diagram():
     """Each folder, with the folders that have an arrow to it."""
-    text = re.search(r"```mermaid\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)[1]
+    text = re.search(
+        r"```mermaid\n(.*?)```", (ROOT / "docs/how-it-works/architecture.md").read_text(), re.S
+    )[1]
     folders = dict(re.findall(r'(\w+)\["([\w/]+)', text))
     before = {folder: set() for folder in folders.values()}
     for line in re.sub(r"\[.*?\]", "", text).splitlines():

@@ -36,7 +36,9 @@ def test_a_right_backward_kernel_is_the_derivative(lab, script):
 
 
 def test_a_backward_kernel_that_is_off_by_1e_5_is_named(lab, script):
-    audit(lab, script, WRONG_TANH.format(1 + 1e-5)).blames("layers.1.1", "backward", "wrong-derivative")
+    audit(lab, script, WRONG_TANH.format(1 + 1e-5)).blames(
+        "layers.1.1", "backward", "wrong-derivative"
+    )
 
 
 def test_the_one_wrong_weight_is_named(lab, script):

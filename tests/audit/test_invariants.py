@@ -83,7 +83,7 @@ def test_a_job_that_fails_is_not_clean(lab):
 def test_hand_written_tensor_parallelism_is_clean_until_a_reduction_is_dropped(lab):
     assert lab.audit(lab.command(TENSOR_PARALLEL, 2)).status == 0
     job = lab.command(TENSOR_PARALLEL, 2, "--bug missing-backward-reduce")
-    assert lab.audit(job).first["cause"] == "missing-reduction"
+    lab.audit(job).blames("blocks.1.mlp_norm", "gradients", "missing-reduction")
 
 
 @pytest.mark.sample(4)

@@ -39,11 +39,6 @@ def test_padding_is_left_out_and_packed_documents_are_found(lab, ranks, flags):
     lab.versus(HF, RAGGED, ranks, flags).matches(inside_fused=masks)
 
 
-def test_a_compiled_model_runs_eagerly_with_a_notice(lab):
-    lab.versus(HF, LLAMA, 1, "--compile").matches()
-    assert "run eagerly" in lab.output
-
-
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [

@@ -18,15 +18,13 @@ def test_a_rename_joins_two_implementations(lab, script):
             + STEP.format("")
         )
     )
-    assert (
-        "name their weights differently"
-        in lab.compare(reference, renamed).report["problem"]["summary"]
-    )
+    assert lab.compare(reference, renamed).report["mapping"]
     rules = lab.rules(
         "rename:\n  blocks.*: layers.*\n  blocks: layers\n  out: head\n  gone: lost\n"
     )
     result = lab.compare(reference, renamed, *rules)
     result.matches()
+    assert result.report["mapping"] == []
     assert [note for note in result.report["notes"] if "matched nothing" in note] == [
         f"the rule on line 5 of {rules[1]} matched nothing"
     ]

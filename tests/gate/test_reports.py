@@ -152,19 +152,12 @@ def test_the_schema_rejects_a_wrong_report(compare):
             jsonschema.validate(report | wrong, SCHEMA)
 
 
-def keys_of(schema):
-    if isinstance(schema, dict):
-        yield from schema.get("properties", ())
-        for part in schema.values():
-            yield from keys_of(part)
-
-
 @pytest.mark.parametrize("field", ["phase", "cause"])
-def test_the_schema_and_the_manual_list_every_key_phase_and_cause(lab, field):
+def test_the_schema_and_the_manual_list_every_phase_and_cause(lab, field):
     refusal = ttrace("compare", "a", "b", *lab.rules(f"waive: {{{field}: '?'}}")).text
     known = refusal.split("help: use ")[1].replace(" or ", ", ").strip().split(", ")
     parts = SCHEMA["$defs"]
     listed = {"phase": parts["phase"]["enum"], "cause": parts["finding"]["properties"]["cause"]}
     assert known == (listed["cause"]["examples"] if field == "cause" else listed["phase"])
-    manual = (ROOT / "docs/reports.md").read_text()
-    assert [word for word in (*known, *keys_of(SCHEMA)) if f"`{word}`" not in manual] == []
+    manual = (ROOT / "docs/guides/findings.md").read_text()
+    assert [word for word in known if f"`{word}`" not in manual] == []

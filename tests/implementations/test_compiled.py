@@ -18,7 +18,9 @@ def test_inductor_matches_eager(lab, model, dtype):
 
 
 @pytest.mark.sample(2)
-@pytest.mark.parametrize(("what", "compiled"), [("model", [""]), ("blocks", ["blocks.0", "blocks.1", "blocks.2"])])
+@pytest.mark.parametrize(
+    ("what", "compiled"), [("model", [""]), ("blocks", ["blocks.0", "blocks.1", "blocks.2"])]
+)
 def test_a_correct_backend_matches_and_the_report_says_what_was_compiled(lab, what, compiled):
     result = check(lab, "", f"--backend aot_eager --what {what}")
     assert (result.status, result.report["compiled"]) == (0, compiled), result.text

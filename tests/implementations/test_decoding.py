@@ -34,6 +34,6 @@ def test_wrong_positions_are_named_with_their_effect(lab):
     assert effect["tokens"] == 2 * 9 and effect["largest"] > 1e-5
 
 
-def test_a_mask_that_forgets_the_padding_is_named(lab):
+def test_a_mask_that_forgets_the_padding_is_found(lab):
     result = check(lab, "full --padded", "decode --padded --bug mask")
-    assert "attention_mask" in result.first["tensor"], result.text
+    result.blames("model.layers.0.self_attn", "forward", "localized")

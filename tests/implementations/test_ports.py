@@ -37,7 +37,7 @@ def test_a_port_matches_with_no_rules(lab, common, flags):
     ],
 )
 def test_pairing_by_value_excuses_no_bug(lab, bug, module, phase, words):
-    result = versus(lab, LLAMA, "--layers 3", 1, f"port --bug {bug}")
+    result = versus(lab, LLAMA, "", 1, f"port --bug {bug}")
     assert result.first["module"].startswith(module), result.text
     assert result.first["phase"] == phase and words in result.text, result.text
 
@@ -88,8 +88,9 @@ def test_a_bug_of_a_megatron_port_is_placed(lab, common, bug, module, phase):
 @pytest.mark.sweep
 def test_a_port_of_the_pretrained_gpt2_matches_but_not_with_the_exact_gelu(lab):
     def check(flags):
-        return lab.check(lab.command(ATTACHED, 1, f"{GPT2} hf"),
-                         lab.command(ATTACHED, 1, f"{GPT2} port {flags}"))
+        return lab.check(
+            lab.command(ATTACHED, 1, f"{GPT2} hf"), lab.command(ATTACHED, 1, f"{GPT2} port {flags}")
+        )
 
     assert_every_weight_is_paired(check(""))
     wrong = check("--gelu none")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, TENSOR_PARALLEL
+from manual import follow
 
 DEVELOPMENT = Path(sysconfig.get_path("platlib"))
 
@@ -73,6 +74,18 @@ class Environment:
         assert report["verdict"] == "match"
         assert report["coverage"]["compared"] > 100
         return output
+
+    def follow_the_tutorial(self, **variables):
+        """With the real launchers. Returns what its commands printed."""
+        torchrun = self.bin / "torchrun"  # The borrowed torch has not installed its own.
+        torchrun.write_text('#!/bin/sh\nexec python -m torch.distributed.run "$@"\n')
+        torchrun.chmod(0o755)
+        statuses = iter([1, 0])
+
+        def shell(script):
+            return self.run("bash", "-ec", script, status=next(statuses), **variables)
+
+        return "".join(follow("tutorial.md", self.folder, shell)[0])
 
     def _distributions(self):
         found = importlib.metadata.distributions(path=[str(self.packages)])

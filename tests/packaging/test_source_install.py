@@ -9,7 +9,7 @@ def test_an_install_from_git_builds_the_capture_code_on_first_use(environment):
     environment.install(f"git+{ROOT.as_uri()}")
     assert not list(environment.packages.glob("ttrace/**/_capture*"))
 
-    output = environment.check_example()
+    output = environment.follow_the_tutorial()
     assert output.count("building the capture code") == 1
     assert len(list(environment.cache.glob("*/_capture.so"))) == 1
 

@@ -29,15 +29,12 @@ def compiler(folder, script):
     return shlex.join(["sh", str(folder / "compiler.sh")])
 
 
-def test_runs_check_without_a_compiler_and_without_the_two_lines(wheel_user):
-    text = (wheel_user.folder / "tensor_parallel.py").read_text().replace("import ttrace\n", "")
-    text = text.replace("with ttrace.trace(model, optimizer):", "if True:")
-    (wheel_user.folder / "unedited.py").write_text(text)
-    wheel_user.check_example("unedited.py", CXX="false")
+def test_runs_the_tutorial_without_a_compiler(wheel_user):
+    wheel_user.follow_the_tutorial(CXX="false")
     assert not wheel_user.cache.exists()
 
     code = (
-        "import ttrace; print(ttrace.compare('ttrace-runs/1/reference', 'ttrace-runs/1/candidate'))"
+        "import ttrace; print(ttrace.compare('ttrace-runs/2/reference', 'ttrace-runs/2/candidate'))"
     )
     assert wheel_user.run("python", "-c", code).startswith("MATCH")
 

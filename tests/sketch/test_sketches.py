@@ -27,7 +27,7 @@ def sketched(lab):
 
 
 def stored_numbers(folder, module, role):
-    """As docs/format.md describes them."""
+    """As docs/reference/format.md describes them."""
     path = folder / "step0-rank0.h5"
     with h5py.File(path) as file:
         index = file["index"][()]

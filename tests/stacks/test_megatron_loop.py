@@ -88,7 +88,9 @@ def test_a_bug_is_placed(bench, common, flags, bug, module, phase):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("flags", [f"{TP} --sequence-parallel", f"{FSDP} optim_grads_params", "--optimizer dist_muon"])
+@pytest.mark.parametrize(
+    "flags", [f"{TP} --sequence-parallel", f"{FSDP} optim_grads_params", "--optimizer dist_muon"]
+)
 def test_an_exact_audit_is_clean(bench, flags):
     result = bench.differentiate(2, f"{PLAIN} {flags}")
     assert result.status == 0, result.text

@@ -34,7 +34,9 @@ def test_a_bug_is_placed(bench, flags, module, phase):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("flags", ["", "--parallelism.tensor_parallel_degree 2", f"{PP} --divide-loss"])
+@pytest.mark.parametrize(
+    "flags", ["", "--parallelism.tensor_parallel_degree 2", f"{PP} --divide-loss"]
+)
 def test_an_exact_audit_is_clean(bench, flags):
     result = bench.differentiate(2, flags)
     assert result.status == 0, result.text

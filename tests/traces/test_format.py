@@ -1,4 +1,4 @@
-"""h5py reads a real trace by following docs/format.md alone."""
+"""h5py reads a real trace by following docs/reference/format.md alone."""
 
 import re
 from pathlib import Path
@@ -6,19 +6,18 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import read_with_h5py
 import torch
 from torch import nn
 
 import ttrace
 
-PAGE = (Path(__file__).parents[2] / "docs/format.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/format.md").read_text()
 
 
 @pytest.fixture(scope="module")
 def read():
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
-    return names["read"]
+    return read_with_h5py.read
 
 
 def assert_same(values, tensor):

@@ -5,7 +5,8 @@
 #include <limits>
 #include <numbers>
 
-// docs/error-model.md gives the reason for each constant here, and the measurements behind it.
+// docs/reference/error-model.md gives the reason for each constant here, and the measurements
+// behind it.
 namespace ttrace {
 namespace {
 

@@ -17,6 +17,12 @@ bool is_declared(const RunGraph& run, const Tensor& tensor) {
          (!run.is_expert(tensor.id) || !position_on(run, 0, NameRole::expert).empty());
 }
 
+std::map<int, std::uint64_t> checksums_by_rank(const Tensor& tensor) {
+  std::map<int, std::uint64_t> checksums;
+  for (const Shard& shard : tensor.shards) checksums[shard.rank] += shard.record->checksum;
+  return checksums;
+}
+
 }  // namespace
 
 bool has_whole_mesh(const RunGraph& run) {
@@ -54,28 +60,48 @@ ReplicaMap::ReplicaMap(const CheckInput& in)
     model_of_.push_back(models.try_emplace(sums, static_cast<int>(models.size())).first->second);
 }
 
-std::vector<std::vector<Shard>> ReplicaMap::replicas_of(const Tensor& tensor) const {
-  TensorId id = weight_of(tensor.id);
+std::vector<ReplicaMap::Origins> ReplicaMap::origins_of(const Tensor& tensor) const {
+  if (is_declared(in_.candidate, tensor)) return {Origins()};
+  const bool is_buffer = tensor.id.role == Role::buffer;
+  TensorId id = is_buffer ? tensor.id : weight_of(tensor.id);
   id.step = start_.step();
-  const Tensor* weight = start_.find(id);
-  if (tensor.shards.size() < 2 || !tensor.missing().empty()) return {};
-  std::map<int, std::uint64_t> origin;
-  if (!is_declared(in_.candidate, tensor)) {
-    for (const int rank : tensor.ranks()) origin[rank] = static_cast<std::uint64_t>(model_of(rank));
-    // A constant, such as a zero bias, is equal on the ranks that shard it too.
-    if (weight != nullptr && weight->missing().empty() && !is_constant(in_.executor, *weight)) {
-      for (const Shard& shard : weight->shards) origin[shard.rank] = shard.record->checksum;
-    }
-  }
-  std::map<std::tuple<std::uint64_t, std::vector<int>, Shape, Slice>, std::vector<Shard>> sets;
-  for (const Shard& shard : tensor.shards) {
-    if (shard.record->range.size() > 0)
-      sets[{origin[shard.rank], declared_part(shard), shard.record->shape, shard.record->range}]
-          .push_back(shard);
-  }
+  const Tensor* start = start_.find(id);
+  Origins models;
+  for (const int rank : tensor.ranks()) models[rank] = static_cast<std::uint64_t>(model_of(rank));
+  if (start == nullptr || !start->missing().empty()) return {models};
+  // The ranks that shard a tensor share its one scale.
+  const bool is_scale = element_count(tensor.shard_shape()) == 1 &&
+                        start_.info().role_of(NameOf::buffer, id.path) == NameRole::scale;
+  if (is_buffer ? is_scale : !is_constant(in_.executor, *start)) return {checksums_by_rank(*start)};
+
+  // A constant, such as a zero bias, is equal on the ranks that shard it too. But then its
+  // module's output is not.
+  const CallNode* call = is_buffer ? nullptr : start_.find_call(id.module, 0);
+  if (call == nullptr) return {models};
+  const auto output = std::ranges::find_if(call->tensors, [&](const Tensor* found) {
+    return found->id.role == Role::output && found->missing().empty() &&
+           found->ranks() == tensor.ranks() && !is_constant(in_.executor, *found);
+  });
+  if (output == call->tensors.end() || !call->children.empty() ||
+      (*output)->shard_shape().empty() ||
+      tensor.shard_shape() != Shape{(*output)->shard_shape().back()})
+    return {models};
+  return {models, checksums_by_rank(**output)};
+}
+
+std::vector<std::vector<Shard>> ReplicaMap::replicas_of(const Tensor& tensor) const {
   std::vector<std::vector<Shard>> found;
-  for (auto& [key, shards] : sets) {
-    if (shards.size() > 1) found.push_back(std::move(shards));
+  if (tensor.shards.size() < 2 || !tensor.missing().empty()) return found;
+  for (Origins& origin : origins_of(tensor)) {
+    std::map<std::tuple<std::uint64_t, std::vector<int>, Shape, Slice>, std::vector<Shard>> sets;
+    for (const Shard& shard : tensor.shards) {
+      if (shard.record->range.size() > 0)
+        sets[{origin[shard.rank], declared_part(shard), shard.record->shape, shard.record->range}]
+            .push_back(shard);
+    }
+    for (auto& [key, shards] : sets) {
+      if (shards.size() > 1) found.push_back(std::move(shards));
+    }
   }
   return found;
 }

@@ -25,6 +25,9 @@ class ReplicaMap {
   [[nodiscard]] int model_of(int rank) const { return model_of_.at(rank); }
 
  private:
+  using Origins = std::map<int, std::uint64_t>;  ///< By rank. Equal numbers mark replicas.
+  [[nodiscard]] std::vector<Origins> origins_of(const Tensor& tensor) const;
+
   const CheckInput& in_;
   const RunGraph& start_;
   std::vector<int> model_of_;

@@ -1,4 +1,4 @@
-// The tracing API for LibTorch programs. docs/api.md is its manual.
+// The tracing API for LibTorch programs. docs/reference/cpp.md is its manual.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -5,7 +5,7 @@
 #include "ttrace/step_state.h"
 
 /// Exact mode. Each floating-point storage gets a float64 *twin*. Every op and collective runs on
-/// the twins, and the real tensor is its twin, rounded. docs/exact.md has the method.
+/// the twins, and the real tensor is its twin, rounded. docs/how-it-works/exact.md has the method.
 ///
 /// The dispatcher is global, so this is too. All functions are thread-safe.
 namespace ttrace::twins {

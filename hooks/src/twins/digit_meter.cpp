@@ -79,7 +79,10 @@ double DigitMeter::with_earlier_terms(const TwinCall& call, const at::Tensor& re
   const std::string& name = call.traits.name;
   const auto operands = call.tensors({OpTraits::Use::read, OpTraits::Use::updated});
   const std::scoped_lock lock(mutex_);
-  if (!name.starts_with("aten::add") && !name.starts_with("aten::sub")) {
+  const bool adds =
+      name == "aten::add" || name == "aten::add_" || name == "aten::sub" || name == "aten::sub_";
+  const c10::IValue& alpha = call.arguments.back();
+  if (!adds || !alpha.isScalar() || !alpha.toScalar().equal(1)) {
     sums_.erase(place_of(real));
     return squares;
   }

@@ -37,7 +37,8 @@ def calibrate(
 
     The steps run six times, each time from the state at this call. Afterwards, and after an error,
     the model, its gradients, the optimizer and the global random generators are bit for bit as they
-    were. With several ranks, all must call this. `model`, `include`, `exclude` and `level` are as
+    were. The copy of those takes host memory.
+    With several ranks, all must call this. `model`, `include`, `exclude` and `level` are as
     for `trace`.
 
     Args:
@@ -46,7 +47,8 @@ def calibrate(
         optimizer: The optimizer that `step` steps.
         path: The trace's folder.
         steps: Which steps to trace, as "A:B". The default is the first two.
-        restore: A list of what else `step` changes, such as a scheduler, a `GradScaler` or a generator.
+        restore: A list of what else `step` changes, such as a scheduler, a `GradScaler` or a
+            generator. An iterator cannot be put back.
         candidate_dtype: The dtype that the candidates compute in, if it is the coarser one.
         overwrite: Whether to replace a trace that the folder holds.
 

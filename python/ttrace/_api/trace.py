@@ -107,12 +107,15 @@ def trace(
 ) -> AbstractContextManager[LiveCheck | None]:
     """Traces the training step that runs inside the `with` block.
 
+    Put the whole step into it: zeroing, all microbatches, clipping, the update and the scheduler.
+    The step gives bit for bit what an untraced one gives. A block never replaces a trace.
+
     Args:
         model: A module, wrapped or not, or the list of this rank's pipeline chunks.
         optimizer: The optimizer that steps inside the block. One from `torch.optim` is found
             without being named.
-        path: The trace's folder. The default is the one that `ttrace record` or `ttrace check`
-            has chosen. With neither, tracing is off.
+        path: The trace's folder. The default is the one that a `ttrace` command has chosen.
+            With neither, tracing is off.
         steps: Which blocks to trace, as "A:B", where no `ttrace` command has chosen them. The
             default is the first two, or with `against` all of the reference's.
         include: Patterns of the modules to capture, with all that lies in them. The default is all.

@@ -55,6 +55,6 @@ def watch(
             f"it is a {type(optimizer).__name__}, which has no step()",
             advice="pass the optimizer that the script steps",
         )
-    from ttrace._session.replica_watch import ReplicaWatch
+    from ttrace._api.replica_watch import ReplicaWatch
 
     return ReplicaWatch(model, optimizer, every, raises=on_error == "raise")

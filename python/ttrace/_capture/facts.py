@@ -1,4 +1,4 @@
-"""The facts in the header of a step's file. docs/format.md lists them."""
+"""The facts in the header of a step's file. docs/reference/format.md lists them."""
 
 from collections.abc import Iterable
 from typing import Any

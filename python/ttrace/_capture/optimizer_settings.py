@@ -1,4 +1,4 @@
-"""The settings that an optimizer uses for each parameter, as facts. docs/format.md lists them."""
+"""The settings that an optimizer uses for each parameter, as facts. docs/reference/format.md lists them."""
 
 from collections.abc import Mapping
 from typing import Any

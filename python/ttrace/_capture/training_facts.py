@@ -1,4 +1,4 @@
-"""What an audit must know of a step that its tensors do not show. docs/format.md lists the facts."""
+"""What an audit must know of a step that its tensors do not show. docs/reference/format.md lists the facts."""
 
 import collections
 import contextlib
@@ -64,7 +64,8 @@ class TrainingFacts:
 
     def _before_backward(self, roots: Any, gradients: Any, undo: contextlib.ExitStack) -> None:
         for root, gradient in zip(roots, gradients, strict=True) if self._records_losses else ():
-            if isinstance(root, torch.Tensor) and root.numel() == gradient.numel() == 1:
+            # A pipeline may have freed its output, and left one element of garbage in its place.
+            if isinstance(root, torch.Tensor) and root.dim() == 0:
                 local = self._model.adapter.local_tensor
                 self._losses.append(local(root).values.item() * local(gradient).values.item())
         if self._has_gradients:

@@ -10,7 +10,7 @@ import torch
 
 from ttrace import _core
 from ttrace._errors import error
-from ttrace._kernels.runs import Kernel, Results, poisoned_memory
+from ttrace._kernels.runs import SEED, Kernel, Results, poisoned_memory
 
 _STATISTICS = ("error", "scale error", "worst row's error")
 _NOT_A_KERNEL = 0.25  # A reference that is so far from its float64 result vouches for nothing.
@@ -51,7 +51,7 @@ def _changed(tensor: torch.Tensor) -> torch.Tensor:
     """Other values of the same signs and about the same size, which no normalization takes back."""
     if 0 in tensor.stride():
         return tensor
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(SEED - 1)
     factors = 1 - torch.rand(tensor.shape, generator=generator) / 4
     return (tensor.detach().double() * factors.to(tensor.device)).to(tensor.dtype)
 

@@ -14,6 +14,8 @@ from ttrace._capture import tree
 from ttrace._kernels.float64 import InFloat64
 
 Results = dict[str, torch.Tensor]  # By a name for messages.
+# No seed that a user draws inputs from: a norm's gradient along its own input is all round-off.
+SEED = 0x7ACE5EED
 
 
 def _copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -110,7 +112,7 @@ class Kernel:
         for place, output in enumerate(outputs.values()):
             if output.requires_grad:
                 # These are the same numbers in every dtype.
-                generator = torch.Generator().manual_seed(place)
+                generator = torch.Generator().manual_seed(SEED + place)
                 drawn = torch.randn(output.shape, generator=generator, dtype=torch.float32)
                 ends.append(output)
                 cotangents.append(drawn.bfloat16().to(output))

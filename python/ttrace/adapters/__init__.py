@@ -1,4 +1,4 @@
-"""What ttrace knows of each training framework. docs/adapters.md shows how to add one."""
+"""What ttrace knows of each training framework. docs/reference/adapters.md shows how to add one."""
 
 from ttrace.adapters._base import (
     Adapter,

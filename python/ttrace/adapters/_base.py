@@ -226,11 +226,11 @@ class Adapter:
         return {}
 
     def facts(self, model: TracedModel) -> dict[str, str]:
-        """What the comparison must know of the configuration. docs/format.md lists the keys."""
+        """What the comparison must know of the configuration. docs/reference/format.md lists the keys."""
         return {}
 
     def role(self, kind: str, name: str) -> str | None:
-        """What a name means to the comparison. docs/adapters.md lists the kinds and the roles."""
+        """What a name means to the comparison. docs/reference/adapters.md lists the kinds and the roles."""
         if kind == "module" and "expert" in name:
             return "expert"
         if kind == "weight" and name.endswith(("weight", "bias")):

@@ -13,8 +13,9 @@ std::string finding_text(const Finding& finding, std::string_view word) {
   std::string text = fmt::format("{}  {}\n", word, printable(headline(finding)));
   for (const auto& line : evidence_lines(finding)) text += "  " + printable(line) + "\n";
   const std::string why = printable(explanation_of(finding));
-  return text + (word == "WAIVED" ? fmt::format("reason: {}\n", why)
-                                  : fmt::format("cause: {}\nhelp: {}\n", why, next_step_of(finding)));
+  return text + (word == "WAIVED"
+                     ? fmt::format("reason: {}\n", why)
+                     : fmt::format("cause: {}\nhelp: {}\n", why, next_step_of(finding)));
 }
 
 /// A note may quote a whole error.

@@ -8,8 +8,8 @@
 
 namespace ttrace {
 
-/// How a candidate c differs from a reference r, with d = c - r. docs/error-model.md has the
-/// definitions and their reasons.
+/// How a candidate c differs from a reference r, with d = c - r. docs/reference/error-model.md has
+/// the definitions and their reasons.
 struct Statistics {
   double error = 0;  ///< |d| / |r|
   double gain = 0;   ///< <d, r> / |r|^2

@@ -47,7 +47,7 @@ struct Gate {
 /// Loads a rules file that a ttrace.yaml names.
 using LoadRules = std::function<Rules(const std::filesystem::path&)>;
 
-/// Reads a ttrace.yaml; docs/ci.md has the format. Throws `Error`, with the line.
+/// Reads a ttrace.yaml; docs/reference/gate.md has the format. Throws `Error`, with the line.
 [[nodiscard]] Gate read_gate_file(const std::filesystem::path& path,
                                   const LoadRules& load = load_rules);
 [[nodiscard]] Gate parse_gate(const std::string& text, const std::string& source,

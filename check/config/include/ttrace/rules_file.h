@@ -7,7 +7,7 @@
 
 namespace ttrace {
 
-/// Reads a rules file, as docs/rules.md describes it. Throws `Error`, with the line.
+/// Reads a rules file, as docs/reference/rules.md describes it. Throws `Error`, with the line.
 [[nodiscard]] Rules load_rules(const std::filesystem::path& path);
 /// The same from a file's bytes. `source` names the file in messages.
 [[nodiscard]] Rules parse_rules(const std::string& text, const std::string& source);

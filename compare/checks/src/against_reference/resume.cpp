@@ -44,10 +44,13 @@ class ResumeCheck {
   void check_start() {
     // Only then is the checkpoint the reference's own, and not one that has drifted from it.
     bool same_weights = true;
+    const bool is_own_checkpoint = has_same_moments();
     for (const TensorResult& result : in_.results.all) {
       if (result.id().role != Role::weight || !result.comparison) continue;
       same_weights = same_weights && result.statistics().error == 0;
-      if (result.status == Status::failed)
+      const double rounding = epsilon(Allowances::storage_dtype(result.pair));
+      if (result.status == Status::failed ||
+          (is_own_checkpoint && result.statistics().error > rounding))
         add(result, Evidence{"lost-weights", {{"name", parameter_name(result.id())}}});
     }
     for (const TensorResult& result : in_.results.all) {
@@ -78,9 +81,23 @@ class ResumeCheck {
     return found ? std::optional(found->statistics()) : std::nullopt;
   }
 
-  void check_moment(const TensorResult& state, bool same_weights) {
+  [[nodiscard]] bool has_same_moments() const {
+    return std::ranges::any_of(in_.results.all, [&](const TensorResult& state) {
+      if (state.id().role != Role::state) return false;
+      const auto s =
+          measured(state, in_.reference.find(start_of(state)), in_.candidate.find(start_of(state)));
+      return s && s->count > 1 && s->reference_norm > 0 && s->error == 0;
+    });
+  }
+
+  static TensorId start_of(const TensorResult& state) {
     TensorId id = state.id();
     id.role = Role::start_state;
+    return id;
+  }
+
+  void check_moment(const TensorResult& state, bool same_weights) {
+    const TensorId id = start_of(state);
     const Tensor* ours = in_.reference.find(id);
     const Tensor* theirs = in_.candidate.find(id);
     if (state.pair.candidate == nullptr || !in_.candidate.info().has_start_state ||

@@ -19,9 +19,13 @@ struct Balance {
   std::size_t parent = 0;
   std::vector<std::size_t> children;
   Prediction outputs;
+  Prediction losses;  ///< Those of its outputs that are one number.
   Prediction inputs;
   Prediction weights;  ///< Of all in it.
   std::vector<const Tensor*> own_gradients;
+  /// Checksums of its outputs without a gradient. A bias that it only hands on is one of them.
+  std::set<std::uint64_t> handed_on;
+  bool has_other_buffers = false;  ///< In the two runs, as after a step. They get no gradient.
   bool is_complete = true;  ///< All its tensors were read, and none of its weights is tied outside.
   Prediction residual;
 
@@ -44,12 +48,15 @@ class DerivativeCheck {
   explicit DerivativeCheck(const CheckInput& in) : in_(in), run_(in.candidate), balances_(1) {
     add_calls();
     add_weights();
+    add_buffers();
   }
 
   CheckResult run() && {
     if (balances_[0].weights.size == 0) return {};
     if (auto finding = settle_factors()) return {{*finding}};
-    CheckResult checked{.tested = std::ranges::count_if(balances_, &Balance::is_sharp)};
+    leave_out_buffers();
+    CheckResult checked{.notes = std::move(notes_),
+                        .tested = std::ranges::count_if(balances_, &Balance::is_sharp)};
     if (balances_[0].fails()) {
       checked.findings = {blame(descend(0))};
     } else if (const auto small = small_fault()) {
@@ -72,13 +79,29 @@ class DerivativeCheck {
       // A tap, or a call that was not captured, has no balance.
       balance.is_complete = balance.is_complete && !call.tensors.empty() && !is_tap(call);
       for (const Tensor* tensor : call.tensors) {
+        if (tensor->id.role == Role::output) balance.handed_on.insert(nudged_checksum(tensor->id));
         if (!is_backward(tensor->id.role)) continue;
         const auto term = predict(in_, *tensor);
         Prediction& side = tensor->id.role == Role::output_grad ? balance.outputs : balance.inputs;
         side = side.plus(term.value_or(Prediction{}));
         balance.is_complete = balance.is_complete && term;
+        if (tensor->id.role != Role::output_grad) continue;
+        balance.handed_on.erase(nudged_checksum(activation_of(tensor->id)));
+        if (element_count(tensor->shard_shape()) == 1)
+          balance.losses = balance.losses.plus(term.value_or(Prediction{}));
       }
     }
+    // A module may return its loss and the logits that it came from, which predict the same.
+    for (Balance& balance : balances_) {
+      const Prediction rest = balance.outputs.plus(balance.losses, -2);
+      if (std::abs(rest.value) < kSharp * balance.losses.size) balance.outputs = balance.losses;
+    }
+  }
+
+  /// In the nudged run, no two weights are equal.
+  [[nodiscard]] std::uint64_t nudged_checksum(const TensorId& id) const {
+    const Tensor* tensor = in_.reference.find(id);
+    return tensor == nullptr ? 0 : tensor->shards.front().record->checksum;
   }
 
   static bool is_tap(const CallNode& call) {
@@ -92,17 +115,44 @@ class DerivativeCheck {
     for (const Tensor* gradient : run_.tensors()) {
       if (gradient->id.role != Role::gradient) continue;
       const auto term = predict(in_, *gradient);
+      const auto checksum = nudged_checksum(weight_of(gradient->id));
       std::vector names = {parameter_name(gradient->id)};
       const auto [begin, end] = other_names.equal_range(names.front());
       for (auto at = begin; at != end; ++at) names.push_back(at->second);
       for (Balance& balance : balances_) {
         const auto inside = std::ranges::count_if(
             names, [&](const std::string& name) { return is_within(name, balance.module); });
-        if (inside == 0) continue;
+        if (inside == 0 || balance.handed_on.contains(checksum)) continue;
         balance.weights = balance.weights.plus(term.value_or(Prediction{}));
         balance.is_complete = balance.is_complete && term && inside == std::ssize(names);
         if (gradient->id.module == balance.module) balance.own_gradients.push_back(gradient);
       }
+    }
+  }
+
+  void add_buffers() {
+    const auto checksum_of = [](const Shard& shard) { return shard.record->checksum; };
+    for (const Tensor* buffer : run_.tensors()) {
+      const Tensor* other =
+          buffer->id.role == Role::buffer ? in_.reference.find(buffer->id) : nullptr;
+      if (other == nullptr ||
+          std::ranges::equal(buffer->shards, other->shards, {}, checksum_of, checksum_of))
+        continue;
+      const auto owner = index_.find(buffer->id.module);
+      balances_[owner == index_.end() ? 0 : owner->second].has_other_buffers = true;
+    }
+  }
+
+  /// What such a module's own code adds to a residual may be the buffers' doing.
+  void leave_out_buffers() {
+    for (std::size_t at = balances_.size(); at-- > 0;) {
+      if (!balances_[at].has_other_buffers) continue;
+      double own = balances_[at].residual.value;
+      for (const std::size_t child : balances_[at].children)
+        own -= balances_[child].is_complete ? balances_[child].residual.value : 0;
+      balances_[at].residual.value -= own;
+      for (std::size_t outer = at; outer != 0;)
+        balances_[outer = balances_[outer].parent].residual.value -= own;
     }
   }
 
@@ -186,6 +236,8 @@ class DerivativeCheck {
                      .factor = estimate / factor,
                      .evidence = {Evidence{"scaled-derivative", {{"factor", estimate / factor}}}}};
     }
+    if (ranks_with_losses > 1 && factor == 1 && !is_free)
+      notes_.push_back(Evidence{"summed-losses", {{"ranks", ranks_with_losses}}});
     if (ratio && (is_free || clips)) std::tie(factor, doubt) = std::pair(estimate, ratio->second);
     top.is_complete = top.is_complete && (ratio || !is_free);
     for (Balance& balance : balances_) {
@@ -273,6 +325,7 @@ class DerivativeCheck {
   const RunGraph& run_;
   std::vector<Balance> balances_;
   std::map<std::string, std::size_t> index_;
+  std::vector<Evidence> notes_;
 };
 
 }  // namespace

@@ -17,6 +17,11 @@ class ReplicaCheck {
       if (id.role != Role::gradient && follows_gap(id)) continue;
       for (const auto& shards : replicas_.replicas_of(*tensor)) compare(*tensor, shards);
     }
+    // A wrong gradient spoils those of all modules before it, so the last module comes first.
+    std::ranges::stable_sort(checked_.findings, std::greater(), [&](const Finding& finding) {
+      const CallNode* call = run_.find_call(finding.module, 0);
+      return call != nullptr && finding.phase == Phase::gradients ? call->depth_before : 0;
+    });
     return std::move(checked_);
   }
 

@@ -9,8 +9,8 @@
 
 namespace ttrace {
 
-/// What a user says about a comparison that ttrace cannot infer. docs/rules.md has the format.
-/// Lookups remember which rules they used, so this is for one thread.
+/// What a user says about a comparison that ttrace cannot infer. docs/reference/rules.md has the
+/// format. Lookups remember which rules they used, so this is for one thread.
 class Rules {
  public:
   Rules() = default;

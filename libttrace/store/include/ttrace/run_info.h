@@ -16,7 +16,7 @@ namespace ttrace {
 /// The kinds of names that a framework's adapter gives a role.
 enum class NameOf : std::uint8_t { axis, module, type, weight, buffer, state, input };
 
-/// What a name stands for. docs/format.md says which kind of name can have which role.
+/// What a name stands for. docs/reference/format.md says which kind of name can have which role.
 enum class NameRole : std::uint8_t {
   none,
   data,
@@ -90,7 +90,7 @@ class RunInfo {
   /// Modules that ran compiled, or as a CUDA graph, so that nothing inside them was seen.
   std::set<std::string> compiled;
   std::set<std::string> cuda_graphs;
-  /// By module: why its compiled code did not run. docs/format.md lists the reasons.
+  /// By module: why its compiled code did not run. docs/reference/format.md lists the reasons.
   std::map<std::string, std::string> uncompiled;
 
   bool exact = false;    ///< The values are float64 twins.
@@ -129,7 +129,7 @@ class RunInfo {
   std::map<NameOf, std::map<std::string, NameRole>> roles_;
 };
 
-/// What an optimizer used for one parameter in one step. docs/format.md lists the keys.
+/// What an optimizer used for one parameter in one step. docs/reference/format.md lists the keys.
 struct OptimizerSettings {
   /// Takes the text that `settings_text` gives.
   explicit OptimizerSettings(const std::string& text);

@@ -6,7 +6,7 @@
 #include "ttrace/record.h"
 
 // What ttrace refuses to write or read, so that no input can exhaust memory, stack or time.
-// docs/limits.md lists them. A later release may raise one, and never lowers it.
+// docs/reference/limits.md lists them. A later release may raise one, and never lowers it.
 namespace ttrace {
 
 inline constexpr int kMaxRanks = 1 << 20;

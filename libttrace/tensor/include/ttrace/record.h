@@ -77,7 +77,7 @@ struct Header {
   int rank = 0;
   int world_size = 1;
   std::vector<Coordinate> axes;
-  /// Versions, the command, the loss scale and so on; docs/format.md lists the keys.
+  /// Versions, the command, the loss scale and so on; docs/reference/format.md lists the keys.
   std::map<std::string, std::string> facts;
 
   [[nodiscard]] std::string fact(const std::string& key) const {

@@ -7,7 +7,7 @@
 #include "ttrace/id.h"
 #include "ttrace/layout.h"
 
-// What a sketch holds, and where. docs/sketches.md gives the reasons.
+// What a sketch holds, and where. docs/how-it-works/sketches.md gives the reasons.
 namespace ttrace {
 
 /// A row's *fold* has this many sums: each of the elements that lie this far apart.
