@@ -121,7 +121,8 @@ ReferenceRuns::ReferenceRuns(const Gate& gate, const fs::path& folder, Recorder&
     reused_from_ = reuse_or_record(plain_, 0);
   } catch (const NoTrace&) {
     if (!plain_.run.learning_steps || !recorder.can_launch(1)) throw;
-    recorder.launcher().print("the job trained nothing, so its forward passes are checked");
+    recorder.launcher().print(
+        "no training step was traced, so the job runs again with --forward-only");
     plain_.run.forward_only = plain_.overwrite = true;
     plain_.run.steps = {0, 1};
     plain_.run.learning_steps.reset();

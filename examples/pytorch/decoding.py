@@ -4,6 +4,7 @@ ttrace check --reference 'python decoding.py full' --candidate 'python decoding.
 """
 
 import argparse
+import itertools
 
 import torch
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
@@ -13,6 +14,7 @@ parser.add_argument("mode", choices=["full", "decode", "generate"])
 parser.add_argument("--bug", choices=["positions", "mask"])
 parser.add_argument("--attention", default="sdpa")
 parser.add_argument("--prompt", type=int, default=4)
+parser.add_argument("--length", type=int, default=10, help="where `decode` stops")
 parser.add_argument("--padded", action="store_true", help="the second prompt is shorter")
 a = parser.parse_args()
 
@@ -46,7 +48,7 @@ with torch.no_grad():
         )
     else:
         cache = DynamicCache(config=config)
-        for begin, end in zip([0, *range(a.prompt, 10)], range(a.prompt, 11), strict=True):
+        for begin, end in itertools.pairwise([0, *range(a.prompt, a.length + 1)]):
             late = begin > 0
             seen = torch.ones_like(mask) if late and a.bug == "mask" else mask
             now = positions[:, begin:end] - int(late and a.bug == "positions")

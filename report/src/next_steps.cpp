@@ -36,7 +36,7 @@ constexpr std::array kNextSteps = {
     "compare the two routers' top-k calls",
     "save this state in the checkpoint, and load it before the first step",
     "test this backward pass alone with ttrace.assert_same, and look for hooks on its gradients",
-    "read the code here; `ttrace check` names the op, and --html FILE draws where it differs"};
+    "compare the two runs' code here; --html FILE draws where the tensor differs"};
 // clang-format on
 static_assert(kNextSteps.size() == kCauseNames.size());
 

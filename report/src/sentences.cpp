@@ -63,6 +63,7 @@ constexpr Sentence kSentences[] = {
     {"lost-weights", "the weights were not restored: {name} is not the reference's at this step", kResumeAdvice},
     {"lost-moments", "the optimizer's moments were not restored: for {name}, {tensor} [{empty}starts from zero|starts from other values]", kResumeAdvice},
     {"lost-masters", "the master weights were not restored: that of {name} is off by {error:.2g}, as if made anew from the rounded weight", kResumeAdvice},
+    {"lost-own-masters", "the script's own master weights, or their optimizer state, were not restored\nfrom the same weights and gradients, the step leaves other values in {name}", kResumeAdvice},
     {"lost-step-count", "the optimizer's step count was not restored: it is {candidate:.0f}, and {reference:.0f} in the reference", kResumeAdvice},
     {"lost-schedule", "the learning-rate schedule was not restored: lr is {candidate:.8g}, and {reference:.8g} in the reference", kResumeAdvice},
     {"lost-data-position", "the data position was not restored: {lost} of the reference's {total} samples are not among the candidate's", kResumeAdvice},

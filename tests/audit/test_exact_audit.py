@@ -3,7 +3,7 @@
 import linecache
 
 import pytest
-from harness import TENSOR_PARALLEL
+from harness import JOBS, MEGATRON, TENSOR_PARALLEL
 
 STEPS = """
 for step in range(2):
@@ -96,3 +96,49 @@ def test_the_op_that_loses_most_digits_comes_first(lab, script, code):
     file, _, line = first["line"].rpartition(":")
     assert "This line" in linecache.getline(file, int(line)), result.text
     assert (first["module"], first["dtype"]) == ("layers.1", "bfloat16")
+
+
+CENTRE = """
+class Centre(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(16))
+
+    def forward(self, x):
+        centred = x - self.mean
+        self.mean = x.detach().mean(0)
+        return centred
+
+layers[0].append(Centre())
+"""
+
+
+def test_a_buffer_that_follows_the_weights_hides_no_other_modules_fault(lab, script):
+    assert audit(lab, script, CENTRE).status == 0
+    late = "1.001 if optimizer.state else 1"
+    result = audit(lab, script, CENTRE + WRONG_TANH.format(f"({late})"))
+    result.blames("layers.1.1", "backward")
+    assert result.first["step"] == 1
+
+
+@pytest.mark.parametrize(
+    ("job", "ranks", "flags"),
+    [
+        (JOBS / "hugging_face.py", 1, "--ragged --micro 2"),  # It returns its loss and its logits.
+        (MEGATRON, 2, "--layers 2 --bias --pp 2 --global-batch 4"),  # It frees its loss.
+    ],
+    ids=["hugging-face", "megatron"],
+)
+def test_a_framework_is_clean(lab, job, ranks, flags):
+    result = lab.audit(lab.command(job, ranks, flags), "--exact", "--steps", "0:1")
+    assert result.status == 0 and "derivative" in result.report["audit"]["held"], result.text
+
+
+FP8 = """
+for layer in layers:
+    layer[0].register_forward_pre_hook(lambda _, x: x[0].to(torch.float8_e4m3fn).float())
+"""
+
+
+def test_fp8_excuses_no_large_fault(lab, script):
+    audit(lab, script, FP8 + WRONG_TANH.format(2)).blames("layers.1.1", "backward")

@@ -92,3 +92,26 @@ def test_a_bug_of_the_zoo_is_found(lab, number):
     bug = ZOO[number]
     result = lab.audit(lab.command(bug.script, bug.ranks, f"{bug.model} {bug.layout} {bug.bug}"))
     assert result.status == 1, result.text
+
+
+UNUSED_LAST_LAYER = """
+class Tower(nn.Sequential):
+    def forward(self, x):
+        return (hidden := self[0](x)), self[1](hidden)
+
+model.layers = Tower(*layers)
+model.head.register_forward_pre_hook(lambda module, inputs: inputs[0][0])
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "note"),
+    [
+        (UNUSED_LAST_LAYER, "layers.1.0.weight and 1 more got no gradient"),
+        ("model.bfloat16(); optimizer.param_groups[0]['lr'] = 1e-4", "do not move"),
+    ],
+    ids=["unused-layer", "no-master-weights"],
+)
+def test_a_common_choice_gets_only_a_note(lab, script, change, note):
+    result = audit(lab, script, 1, change)
+    assert result.status == 0 and note in result.text, result.text

@@ -52,3 +52,37 @@ def test_a_modules_parameters_are_checked_and_left_as_they_were():
 def test_a_random_reference_vouches_for_nothing():
     with pytest.raises((ttrace.TraceError, AssertionError)):
         ttrace.assert_same(torch.rand_like, torch.zeros_like, torch.ones(64), backward=False)
+
+
+class ScalesItsGradientInPlace(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: 2 * x)
+    backward = staticmethod(lambda _, gradient: gradient.mul_(2))
+
+
+LINEAR, FUTURE = nn.Linear(16, 16), torch.ones(32, 16).triu(1).bool()
+gelu = nn.functional.gelu
+
+
+@pytest.mark.parametrize(
+    ("reference", "candidate"),
+    [
+        (lambda x, _: LINEAR(x), lambda x, _: x @ LINEAR.weight.detach().T + LINEAR.bias),
+        (lambda x, _: x.masked_fill(FUTURE, -1e9), lambda x, _: (x + 1).masked_fill(FUTURE, -1e9)),
+        (lambda x, _: {"a": x.sin(), "b": x.cos()}, lambda x, _: {"b": x.sin(), "a": x.cos()}),
+        (lambda x, _: (x + 1, x.sum().item()), lambda x, _: (x + 1, 0.0)),
+        (lambda x, mask: gelu(x) * mask, lambda x, mask: gelu(x, approximate="tanh") * mask),
+        (lambda x, _: 2 * x, lambda x, _: ScalesItsGradientInPlace.apply(x)),
+    ],
+    ids=["closure", "fill", "keys", "number", "bf16-mask", "incoming-gradient"],
+)
+def test_a_fault_that_is_easy_to_miss_fails_even_in_inference_mode(reference, candidate):
+    with torch.inference_mode():
+        inputs = (torch.randn(32, 16), FUTURE.bfloat16())
+        ttrace.assert_same(reference, reference, inputs)
+        with pytest.raises(AssertionError):
+            ttrace.assert_same(reference, candidate, inputs)
+
+
+def test_running_statistics_are_checked():
+    with pytest.raises(AssertionError, match="buffer running_mean"):
+        ttrace.assert_same(nn.BatchNorm1d(4), nn.BatchNorm1d(4, momentum=0.0), torch.randn(8, 4))

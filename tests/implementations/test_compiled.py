@@ -38,3 +38,21 @@ def test_a_miscompiled_graph_is_narrowed_to_its_block(lab, phase, what):
 def test_compiled_code_that_did_not_run_is_no_match(lab, flags, options):
     result = check(lab, "", f"--backend aot_eager {flags}", *options)
     assert result.status == 2 and "compiled code did not run" in result.text, result.text
+
+
+FALLS_BACK = """
+def broken(graph, inputs):
+    raise RuntimeError
+
+if sys.argv[1:]:
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+    torch._dynamo.config.suppress_errors = True
+    model = torch.compile(model, backend=broken)
+with ttrace.trace(model, optimizer):
+    train_step()
+"""
+
+
+def test_a_model_that_fell_back_to_eager_code_is_no_match(lab, script):
+    result = lab.versus(script(FALLS_BACK), "", 1, "compile", calibrate=False)
+    assert result.status == 2 and "ran eagerly" in result.text, result.text

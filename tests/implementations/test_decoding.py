@@ -37,3 +37,13 @@ def test_wrong_positions_are_named_with_their_effect(lab):
 def test_a_mask_that_forgets_the_padding_is_found(lab):
     result = check(lab, "full --padded", "decode --padded --bug mask")
     result.blames("model.layers.0.self_attn", "forward", "localized")
+
+
+def test_a_decoder_that_stops_early_is_no_match(lab):
+    assert check(lab, "full", "decode --length 7").status != 0
+
+
+def test_a_second_model_is_refused(lab, script):
+    job = lab.command(ATTACHED, 1, str(script("nn.Linear(4, 4)(model(torch.randn(8, 16)))")))
+    result = lab.check(job, job, "--forward-only")
+    assert result.status == 2 and "two separate models" in result.text, result.text

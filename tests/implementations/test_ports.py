@@ -95,3 +95,32 @@ def test_a_port_of_the_pretrained_gpt2_matches_but_not_with_the_exact_gelu(lab):
     assert_every_weight_is_paired(check(""))
     wrong = check("--gelu none")
     assert wrong.first["module"].startswith("transformer.h.0.mlp"), wrong.text
+
+
+FUSED = """
+class Two(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.c = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.a(x) * self.c(x)
+
+class Fused(nn.Module):
+    def __init__(self, two):
+        super().__init__()
+        self.w = nn.Parameter(torch.cat([two.a.weight, two.c.weight]).T.contiguous())
+        self.b = nn.Parameter(torch.cat([two.a.bias, two.c.bias]))
+
+    def forward(self, x):
+        return torch.mul(*(x @ self.w + self.b).chunk(2, -1))
+
+layers[0] = Fused(Two()) if sys.argv[1:] else Two()
+optimizer = torch.optim.Adam(model.parameters())
+with ttrace.trace(model, optimizer):
+    train_step()
+"""
+
+
+def test_a_fused_bias_follows_its_matrix_whatever_its_name(lab, script):
+    assert_every_weight_is_paired(lab.versus(script(FUSED), "", 1, "port", calibrate=False))

@@ -49,7 +49,8 @@ void expect_success(const Recording& recording, const JobResult& result,
           "let the script reach step {}, with TTRACE_DIR set and its folder shared on every "
           "node; if it trains nothing, pass --forward-only; if it steps no torch optimizer, put "
           "`with ttrace.trace(model, optimizer):` "
-          "around the training step, without path= or against=",
+          "around the training step, without path= or against=; a script that has that call "
+          "must reach it",
           recording.run.steps.begin)));
 }
 

@@ -254,7 +254,9 @@ std::optional<Correspondence> join_decoding(const Correspondence& runs) {
   };
   // Shorter sequences that no calls continue are other data.
   const bool continues = decodes.front().lengths.size() > 1;
-  if (continues && found->samples.complete()) return found;
+  // The positions that the candidate never reached must not pass.
+  const bool stops_early = candidate_decodes && decodes.front().length() + 1 < length;
+  if (continues && !stops_early && found->samples.complete()) return found;
   // Both may decode, in other pieces.
   Correspondence both =
       pair_runs(joined(runs.reference, find_decodes(ours, INT64_MAX)),
@@ -262,7 +264,7 @@ std::optional<Correspondence> join_decoding(const Correspondence& runs) {
   if (both.samples.complete() &&
       std::max(ours.size(), theirs.size()) > both.samples.reference.microbatches.size())
     return both;
-  if (continues && is_better()) return found;
+  if (continues && !stops_early && is_better()) return found;
   return std::nullopt;
 }
 

@@ -10,6 +10,10 @@ namespace {
 
 /// Rounding the operands and the result gives about half an epsilon.
 constexpr double kExplained = 2;
+/// Kernels add their terms in FP32, which a result in FP32 shows.
+constexpr double kExplainedInFp32 = 32;
+/// Below this, a result is float64's own round-off, or its square.
+constexpr double kLeastSquares = 1e-30;
 constexpr std::size_t kMaxKept = 256;
 
 double sum_of_squares(const at::Tensor& values) { return values.square().sum().item<double>(); }
@@ -113,10 +117,12 @@ void DigitMeter::add(const TwinCall& call, const at::Tensor& rounded, const at::
   // Masks are infinite, and FP8 is rounded on purpose.
   const at::Tensor difference = rounded.to(at::kDouble).sub(exact).nan_to_num(0, 0, 0);
   const double squares = with_earlier_terms(call, real, sum_of_squares(difference));
-  const double error = std::sqrt(squares / sum_of_squares(exact.nan_to_num(0, 0, 0)));
+  const double size = sum_of_squares(exact.nan_to_num(0, 0, 0));
+  const double error = std::sqrt(squares / size);
   // A result that is zero in real arithmetic, as a key bias's gradient is, has no digits to lose.
-  const bool is_zero = !(error < 1 / epsilon(DType::f32));
-  if (size_of(dtype) == 1 || is_zero || error <= kExplained * epsilon(dtype)) return;
+  const bool is_zero = size < kLeastSquares || !(error < 1 / epsilon(DType::f32));
+  const double explained = size_of(dtype) == 2 ? kExplained : kExplainedInFp32;
+  if (size_of(dtype) == 1 || is_zero || error <= explained * epsilon(dtype)) return;
   LostDigits lost{error, dtype, call.traits.name, "", source_line_()};
   const std::scoped_lock lock(mutex_);
   lost.module = module_;

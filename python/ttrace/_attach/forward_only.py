@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ttrace._attach import discovery, explicit_calls
-from ttrace._errors import notice
+from ttrace._errors import error, notice
 
 
 class ForwardOnly:
@@ -53,6 +53,7 @@ class ForwardOnly:
         self._step.enter_context(
             block(model, None, self._folder, None, Selection((), (), "modules"))
         )
+        self._refuse_other_models(model)
         atexit.register(self._end)
         destroy = dist.destroy_process_group
 
@@ -63,6 +64,31 @@ class ForwardOnly:
             destroy(group)
 
         self._step.enter_context(patch.object(dist, "destroy_process_group", end_first))
+
+    def _refuse_other_models(self, model: nn.Module) -> None:
+        """A second model would go unchecked. One that the first calls is a part of its code."""
+        known = set(map(id, model.parameters()))
+        call, is_inside = nn.Module.__call__, False
+
+        def watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal is_inside
+            if torch.compiler.is_compiling() or is_inside:
+                return call(module, *args, **kwargs)
+            own = set(map(id, module.parameters()))
+            if own and own.isdisjoint(known):
+                raise error(
+                    "the script calls two separate models, and ttrace has attached to only one",
+                    f"the first is a {type(model).__name__}, and this one a {type(module).__name__}",
+                    advice="put both into one nn.ModuleList, or put `with ttrace.trace(model):` "
+                    "around the calls to check",
+                )
+            is_inside = True
+            try:
+                return call(module, *args, **kwargs)
+            finally:
+                is_inside = False
+
+        self._step.enter_context(patch.object(nn.Module, "__call__", watched_call))
 
     def _end(self) -> None:
         from ttrace._session.on_error import NotAStep

@@ -131,15 +131,20 @@ class CompiledRegions:
         for region in self.regions:
             is_graph = _is_cuda_graph(region.module)
             facts[f"compiled:{region.name}"] = "cuda_graph" if is_graph else "1"
-            if not is_graph and not _runs_graphs():
-                facts[f"uncompiled:{region.name}"] = "eager"
             modules = [at.module for at in (region, *self.inside(region))]
+            if not is_graph and not _runs_graphs([*region.wrappers, *modules]):
+                facts[f"uncompiled:{region.name}"] = "eager"
             if any(module.training and any(dropout_rates(module)) for module in modules):
                 facts["dropout"] = region.name or "<model>"
         return facts
 
 
-def _runs_graphs() -> bool:
-    dynamo = torch._dynamo
-    forced = dynamo.eval_frame._stance.stance == "force_eager"
-    return not forced and dynamo.utils.counters["stats"]["unique_graphs"] > 0
+def _runs_graphs(modules: list[Any]) -> bool:
+    """Whether Dynamo holds compiled code for one of them, or for the wrapper of torch's own."""
+    frames = torch._dynamo.eval_frame
+    functions = [torch._dynamo.external_utils.wrap_inline(print), torch.nn.Module._call_impl]
+    for module in modules:
+        functions += [module.forward, inspect.unwrap(module.forward)]
+    codes = {function.__code__ for function in functions if hasattr(function, "__code__")}
+    forced = frames._stance.stance == "force_eager"
+    return not forced and any(map(frames._debug_get_cache_entry_list, codes))

@@ -13,21 +13,21 @@ from ttrace._errors import error
 from ttrace._kernels.runs import SEED, Kernel, Results, poisoned_memory
 
 _STATISTICS = ("error", "scale error", "worst row's error")
+_FILL = 900  # A mask of this size would drown the other elements in the norm.
 _NOT_A_KERNEL = 0.25  # A reference that is so far from its float64 result vouches for nothing.
 
 
+@torch.inference_mode(False)
 def first_fault(
     reference: Callable[..., Any], candidate: Callable[..., Any], inputs: Any, *, backward: bool
 ) -> str | None:
     """None if the candidate passes."""
-    ours, theirs = Kernel(reference, inputs), Kernel(candidate, inputs)
-    exact = Kernel(reference, inputs, exact=True)
+    ours = Kernel(reference, inputs)
+    theirs, exact = Kernel(candidate, inputs, ours), Kernel(reference, inputs, ours, exact=True)
     given = ours.given
     floats = [name for name, tensor in given.items() if tensor.is_floating_point()]
     wanted = [name for name in floats if given[name].requires_grad] or floats
     chosen = wanted if backward else None
-    if backward:
-        theirs.parameters = _paired_parameters(ours.parameters, theirs.parameters)
 
     expected = _expect(ours, exact, given, chosen)
     first = theirs.run(given, chosen)
@@ -56,23 +56,6 @@ def _changed(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.detach().double() * factors.to(tensor.device)).to(tensor.dtype)
 
 
-def _paired_parameters(ours: Results, theirs: Results) -> Results:
-    """The candidate's parameters under the reference's names: by name, and then by value."""
-    paired = {name: theirs[name] for name in ours if name in theirs}
-    left = {name: parameter for name, parameter in theirs.items() if name not in ours}
-    for name in (name for name in ours if name not in theirs):
-        same = (key for key, other in left.items() if torch.equal(ours[name], other.to(ours[name])))
-        if (key := next(same, None)) is None:
-            raise error(
-                "cannot pair the two modules' parameters",
-                f"the candidate has none with the name or the values of {name}",
-                advice="load the reference's weights into it; if it fuses them, pass "
-                "backward=False, or compare the two with `ttrace check`",
-            )
-        paired[name] = left.pop(key)
-    return paired
-
-
 @dataclasses.dataclass
 class _Expected:
     reference: Results
@@ -96,6 +79,8 @@ class _Expected:
             if name.startswith("output") and name not in self.reference:
                 return "the candidate returns another number of tensors than the reference"
         for name in (*self.reference, *(name for name in results if name not in self.reference)):
+            if name not in results and name.startswith("buffer"):
+                continue
             if name not in results and (name.startswith("output") or self.reference[name].any()):
                 advice = "; pass backward=False if it has no backward pass" * name.startswith(
                     "grad"
@@ -131,6 +116,9 @@ class _Expected:
         wide = [t.to("cpu", torch.float64).contiguous() for t in parts]
         # Where the reference overflows its dtype, the candidate may too, or may not.
         wide[0] = wide[0].where(wide[1].isfinite() | wide[2].isfinite(), wide[1])
+        if wide[1].numel() and (fill := wide[1].nan_to_num(0, 0, 0).abs().max()) >= _FILL:
+            is_fill = (wide[1].abs() == fill) & (wide[1] == wide[2])
+            wide = [values.masked_fill(is_fill, 0) for values in wide]
         buffers = [(ctypes.c_double * t.numel()).from_address(t.data_ptr()) for t in wide]
         length = max(wide[0].shape[-1] if wide[0].dim() else 1, 1)
         name = str(dtype).removeprefix("torch.")
@@ -158,10 +146,12 @@ def _expect(ours: Kernel, exact: Kernel, values: Results, wanted: list[str] | No
             f"{type(cause).__name__}: {cause}",
             advice="write the reference with PyTorch's own ops",
         ) from cause
-    if not reference:
-        raise error("the reference returns no tensor", advice="return the results to compare")
+    if not any(t.numel() for name, t in reference.items() if not name.startswith("gradient")):
+        raise error("the reference returns no values", advice="return the results to compare")
     operands = [*values.values(), *ours.parameters.values()]
-    dtype = max((torch.float64, *(tensor.dtype for tensor in operands)), key=_epsilon)
+    # A mask of zeros and ones tells nothing of the dtype that a kernel computes in.
+    telling = [t.dtype for t in operands if t.dtype.itemsize > 1 and ((t != 0) & (t != 1)).any()]
+    dtype = max((torch.float64, *telling), key=_epsilon)
     lengths = [max(t.shape[-1], t.numel() // max(t.shape[-1], 1)) for t in operands if t.dim()]
     expected = _Expected(reference, wide, dtype, max(lengths, default=1))
     for name, result in reference.items():

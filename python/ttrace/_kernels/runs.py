@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils import deterministic
-from torch.utils._pytree import tree_flatten_with_path, tree_unflatten
+from torch.utils._pytree import tree_flatten_with_path, tree_map_only, tree_unflatten
 
 from ttrace._capture import tree
+from ttrace._errors import error
 from ttrace._kernels.float64 import InFloat64
+from ttrace._kernels.parameters import add_leaves, pair
 
 Results = dict[str, torch.Tensor]  # By a name for messages.
 # No seed that a user draws inputs from: a norm's gradient along its own input is all round-off.
@@ -43,8 +45,18 @@ def poisoned_memory() -> Iterator[None]:
 class Kernel:
     """One of the three that are run. Its input tensors keep their addresses from run to run."""
 
-    def __init__(self, function: Callable[..., Any], inputs: Any, *, exact: bool = False) -> None:
-        self._exact = exact
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        inputs: Any,
+        like: "Kernel | None" = None,
+        *,
+        exact: bool = False,
+    ) -> None:
+        """Its results get the names of `like`'s, which must run first."""
+        self._exact, self._like = exact, like
+        self._paths: list[str] = []
+        self._written: list[str] = []  # The buffers that it changes.
         self._function = function
         if exact and isinstance(function, nn.Module):
             self._function = copy.deepcopy(function).double()
@@ -56,11 +68,13 @@ class Kernel:
         for place, (path, leaf) in enumerate(leaves):
             if isinstance(leaf, torch.Tensor):
                 name = "input " + ".".join(str(key).strip("[].'") for key in path)
+                if leaf.layout != torch.strided:
+                    raise error(f"{name} is sparse", advice="make it inside the two functions")
                 dtype = torch.float64 if exact and leaf.is_floating_point() else leaf.dtype
                 self.given[name] = leaf
                 self.inputs[name] = self._leaves[place] = _copy(leaf, dtype)
         module = self._function if isinstance(self._function, nn.Module) else nn.Module()
-        self._buffers = list(module.buffers())
+        self._buffers = {n.replace("_orig_mod.", ""): b for n, b in module.named_buffers()}
         self.parameters: Results = {
             name.replace("_orig_mod.", ""): parameter
             for name, parameter in module.named_parameters()
@@ -75,14 +89,17 @@ class Kernel:
             if not torch.equal(tensor, values[name].to(tensor.dtype)):
                 tensor.copy_(values[name].detach())
             tensor.requires_grad_(name in (wanted or ()))
-        buffers = [buffer.clone() for buffer in self._buffers]
+        before = {name: buffer.clone() for name, buffer in self._buffers.items()}
         devices = {t.device for t in self.inputs.values() if t.device.type == "cuda"}
         try:
             with torch.random.fork_rng(devices), torch.set_grad_enabled(wanted is not None):
-                return self._run(values, wanted)
+                results = self._run(values, wanted)
+            self._written = [n for n, b in self._buffers.items() if not torch.equal(b, before[n])]
+            written = [name for name in (self._like or self)._written if name in self._buffers]
+            return results | {f"buffer {name}": self._buffers[name].clone() for name in written}
         finally:
-            for buffer, before in zip(self._buffers, buffers, strict=True):
-                buffer.data.copy_(before)
+            for name, buffer in self._buffers.items():
+                buffer.data.copy_(before[name])
 
     def _run(self, values: Results, wanted: list[str] | None) -> Results:
         # A view of a leaf may not be written to, so a kernel that writes gets the same memory anew.
@@ -93,19 +110,28 @@ class Kernel:
         with InFloat64() if self._exact else contextlib.nullcontext():
             by_name = isinstance(arguments, dict)
             returned = self._function(**arguments) if by_name else self._function(*arguments)
-        if isinstance(returned, (float, int)):
-            returned = torch.tensor(returned, dtype=torch.float64)
-        found = [tensor for _, tensor in tree.tensors(returned)]
-        outputs = {f"output {i}" if len(found) > 1 else "output": t for i, t in enumerate(found)}
+        outputs = self._outputs(returned)
         results = {name: tensor.detach().clone() for name, tensor in outputs.items()}
         if wanted is not None:
-            results |= self._gradients(
-                outputs, {n: self.inputs[n] for n in wanted} | self.parameters
-            )
+            add_leaves(self.parameters, outputs.values(), but=self.inputs.values())
+            like = (self._like or self).parameters
+            sources = {n: self.inputs[n] for n in wanted} | pair(like, self.parameters)
+            results |= self._gradients(outputs, sources)
         for name, tensor in self.inputs.items():
             if not torch.allclose(tensor, values[name].to(tensor.dtype), 0, 0, equal_nan=True):
                 results[f"{name} after the call"] = tensor.detach().clone()
         return results
+
+    def _outputs(self, returned: Any) -> Results:
+        """Those with the same keys are paired by key, and others in order."""
+        returned = tree_map_only(float, lambda x: torch.tensor(x, dtype=torch.float64), returned)
+        found = dict(tree.tensors(tree_map_only(int, torch.tensor, returned)))
+        same_keys = self._like is not None and set(self._like._paths) == set(found)
+        self._paths = self._like._paths if self._like and same_keys else list(found)
+        return {
+            f"output {place}" if len(found) > 1 else "output": found[path]
+            for place, path in enumerate(self._paths)
+        }
 
     def _gradients(self, outputs: Results, sources: Results) -> Results:
         ends, cotangents = [], []
@@ -118,12 +144,17 @@ class Kernel:
                 cotangents.append(drawn.bfloat16().to(output))
         if not ends or not sources:
             return {}
-        gradients = torch.autograd.grad(ends, list(sources.values()), cotangents, allow_unused=True)
-        return {
+        given = [cotangent.clone() for cotangent in cotangents]
+        gradients = torch.autograd.grad(ends, list(sources.values()), given, allow_unused=True)
+        results = {
             f"gradient of {name}": gradient.to_dense()
             for name, gradient in zip(sources, gradients, strict=True)
             if gradient is not None
         }
+        for before, after in zip(cotangents, given, strict=True):
+            if not torch.equal(before, after):
+                results["incoming gradient after the call"] = after
+        return results
 
 
 class _Alias(torch.autograd.Function):

@@ -27,13 +27,14 @@ class ResumeCheck {
       if (const auto [a, b] = values("lr"); std::abs(a - b) > epsilon(DType::f32) * std::abs(a))
         add(result, Evidence{"lost-schedule", {{"reference", a}, {"candidate", b}}});
     }
+    if (in_.is_first_step && findings_.empty()) check_masters_by_hand();
     return std::move(findings_);
   }
 
  private:
   /// One finding for each kind of state, about the run as a whole.
   void add(const TensorResult& shown_by, Evidence evidence) {
-    if (!found_.insert(evidence.kind).second || in_.runs.rules.ignores(shown_by.id())) return;
+    if (in_.runs.rules.ignores(shown_by.id()) || !found_.insert(evidence.kind).second) return;
     Finding& finding =
         findings_.emplace_back(finding_on(shown_by.id(), Phase::setup, in_.candidate.ranks()));
     finding.subject = finding.module = "";
@@ -123,6 +124,29 @@ class ResumeCheck {
     const double rounding = epsilon(Allowances::storage_dtype(master.pair)) * s.reference_norm;
     if (s.difference_norm > (1.25 * updates->difference_norm) + (4 * rounding))
       add(master, Evidence{"lost-masters", {{"name", parameter_name(id)}, {"error", s.error}}});
+  }
+
+  /// These are in no trace. But from equal weights and gradients, the step must leave equal
+  /// weights.
+  void check_masters_by_hand() {
+    const auto differs = [](const TensorResult& result) {
+      const Role role = result.id().role;
+      return (role == Role::weight || role == Role::gradient) &&
+             (!result.comparison || result.statistics().error != 0);
+    };
+    if (std::ranges::any_of(in_.results.all, differs)) return;
+    for (const TensorResult& weight : in_.results.all) {
+      const TensorId& id = weight.id();
+      if (id.role != Role::weight) continue;
+      const OptimizerSettings settings = settings_of(in_.candidate, id);
+      if (!settings.find("master_by_hand") ||
+          settings.find("lr") != settings_of(in_.reference, id).find("lr"))
+        continue;
+      const auto left = measured(weight, in_.reference.find(id, Role::final_value),
+                                 in_.candidate.find(id, Role::final_value));
+      if (left && left->error > 0)
+        add(weight, Evidence{"lost-own-masters", {{"name", parameter_name(id)}}});
+    }
   }
 
   const CheckInput& in_;

@@ -23,8 +23,6 @@ struct Balance {
   Prediction inputs;
   Prediction weights;  ///< Of all in it.
   std::vector<const Tensor*> own_gradients;
-  /// Checksums of its outputs without a gradient. A bias that it only hands on is one of them.
-  std::set<std::uint64_t> handed_on;
   bool has_other_buffers = false;  ///< In the two runs, as after a step. They get no gradient.
   bool is_complete = true;  ///< All its tensors were read, and none of its weights is tied outside.
   Prediction residual;
@@ -79,15 +77,12 @@ class DerivativeCheck {
       // A tap, or a call that was not captured, has no balance.
       balance.is_complete = balance.is_complete && !call.tensors.empty() && !is_tap(call);
       for (const Tensor* tensor : call.tensors) {
-        if (tensor->id.role == Role::output) balance.handed_on.insert(nudged_checksum(tensor->id));
         if (!is_backward(tensor->id.role)) continue;
         const auto term = predict(in_, *tensor);
         Prediction& side = tensor->id.role == Role::output_grad ? balance.outputs : balance.inputs;
         side = side.plus(term.value_or(Prediction{}));
         balance.is_complete = balance.is_complete && term;
-        if (tensor->id.role != Role::output_grad) continue;
-        balance.handed_on.erase(nudged_checksum(activation_of(tensor->id)));
-        if (element_count(tensor->shard_shape()) == 1)
+        if (tensor->id.role == Role::output_grad && element_count(tensor->shard_shape()) == 1)
           balance.losses = balance.losses.plus(term.value_or(Prediction{}));
       }
     }
@@ -96,12 +91,6 @@ class DerivativeCheck {
       const Prediction rest = balance.outputs.plus(balance.losses, -2);
       if (std::abs(rest.value) < kSharp * balance.losses.size) balance.outputs = balance.losses;
     }
-  }
-
-  /// In the nudged run, no two weights are equal.
-  [[nodiscard]] std::uint64_t nudged_checksum(const TensorId& id) const {
-    const Tensor* tensor = in_.reference.find(id);
-    return tensor == nullptr ? 0 : tensor->shards.front().record->checksum;
   }
 
   static bool is_tap(const CallNode& call) {
@@ -115,14 +104,13 @@ class DerivativeCheck {
     for (const Tensor* gradient : run_.tensors()) {
       if (gradient->id.role != Role::gradient) continue;
       const auto term = predict(in_, *gradient);
-      const auto checksum = nudged_checksum(weight_of(gradient->id));
       std::vector names = {parameter_name(gradient->id)};
       const auto [begin, end] = other_names.equal_range(names.front());
       for (auto at = begin; at != end; ++at) names.push_back(at->second);
       for (Balance& balance : balances_) {
         const auto inside = std::ranges::count_if(
             names, [&](const std::string& name) { return is_within(name, balance.module); });
-        if (inside == 0 || balance.handed_on.contains(checksum)) continue;
+        if (inside == 0) continue;
         balance.weights = balance.weights.plus(term.value_or(Prediction{}));
         balance.is_complete = balance.is_complete && term && inside == std::ssize(names);
         if (gradient->id.module == balance.module) balance.own_gradients.push_back(gradient);
@@ -247,6 +235,8 @@ class DerivativeCheck {
                              .plus(balance.inputs, -own)
                              .plus(balance.weights, -1);
       balance.residual.slack += doubt * std::abs(balance.weights.value);
+      // A delayed scale clamps the largest values, and the backward pass takes no notice.
+      if (run_.uses_fp8()) balance.residual.slack += epsilon(DType::e4m3) * balance.residual.size;
     }
     // A kink inside a module shows in the gradients of its children.
     for (std::size_t i = balances_.size(); i-- > 1;) {
@@ -279,6 +269,11 @@ class DerivativeCheck {
       const double off = std::abs(balance.residual.value);
       bool stands =
           balance.fails() && balance.children.empty() && off < kSharp * balance.residual.size;
+      // A module may only hand its bias on, for another to add.
+      for (const Tensor* gradient : stands ? balance.own_gradients : std::vector<const Tensor*>()) {
+        const auto rest = balance.residual.plus(predict(in_, *gradient).value_or(Prediction{}));
+        stands = stands && std::abs(rest.value) > rest.slack;
+      }
       for (std::size_t outer = at; stands && outer != 0;) {
         const Balance& around = balances_[outer = balances_[outer].parent];
         stands = !around.is_complete || around.fails() || off < 4 * around.residual.slack;

@@ -65,6 +65,25 @@ class TrainingCheck {
     }
   }
 
+  /// Whether a module returns the call's result, unused, beside one that is used. A vision tower
+  /// does so with its last layer's.
+  [[nodiscard]] bool is_returned_unused(const CallNode* call) const {
+    std::set<std::uint64_t> unused;
+    for (;; call = &run_.call(call->parent)) {
+      const bool is_used = std::ranges::any_of(
+          call->tensors, [](const Tensor* tensor) { return tensor->id.role == Role::output_grad; });
+      for (const Tensor* tensor : call->tensors) {
+        if (tensor->id.role != Role::output) continue;
+        const auto checksum = tensor->shards.front().record->checksum;
+        if (!is_used) unused.insert(checksum);
+        if (is_used && unused.contains(checksum) &&
+            run_.find(tensor->id, Role::output_grad) == nullptr)
+          return true;
+      }
+      if (is_used || call->parent < 0) return false;
+    }
+  }
+
   /// A model may have a part that its loss does not use, such as a second head.
   void explain_no_gradient(const Tensor& weight) {
     const CallNode* call = run_.find_call(weight.id.module, 0);
@@ -73,7 +92,8 @@ class TrainingCheck {
              run_.call(later->call).depth_before >= call->depth_before &&
              run_.call(later->call).children.empty();
     };
-    if (call != nullptr && std::ranges::any_of(run_.tensors(), is_used)) {
+    if (call != nullptr && std::ranges::any_of(run_.tensors(), is_used) &&
+        !is_returned_unused(call)) {
       add(weight, Phase::gradients, Cause::never_ran, Evidence{"cut-off"});
     } else {
       unused_.push_back(parameter_name(weight.id));
@@ -139,7 +159,8 @@ class TrainingCheck {
       checked_.notes.push_back(Evidence{
           "unused-parameters", {{"first", unused_.front()}, {"more", unused_.size() - 1}}});
     const double share = pushed_ > 0 ? lost_ / pushed_ : 0;
-    if (2 * share > 1) {
+    // Training without master weights is a common choice, and always loses many updates.
+    if (share > 0.99) {
       checked_.findings.push_back(
           {.phase = Phase::optimizer,
            .step = run_.step(),
@@ -147,6 +168,9 @@ class TrainingCheck {
            .cause = Cause::low_precision,
            .evidence = {Evidence{"updates-round-away",
                                  {{"share", 100 * share}, {"dtype", coarse_dtype_}}}}});
+    } else if (share > 0.5 && in_.is_last_step) {
+      checked_.notes.push_back(
+          Evidence{"updates-round-away", {{"share", 100 * share}, {"dtype", coarse_dtype_}}});
     } else if (!stuck_.empty() && in_.is_last_step) {
       checked_.notes.push_back(Evidence{
           "update-rounds-away",

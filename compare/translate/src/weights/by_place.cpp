@@ -38,13 +38,17 @@ std::vector<Loose> loose_weights(const std::vector<const Tensor*>& all,
 /// The bias of a matrix's module. A module with a fused norm has two, and the norm's has a prefix.
 const Tensor* bias_beside(const RunGraph& run, const std::vector<const Tensor*>& all,
                           const Tensor* matrix) {
+  const auto role_of = [&](const Tensor* vector) {
+    return run.info().role_of(NameOf::weight, vector->id.path);
+  };
   const Tensor* found = nullptr;
   for (const Tensor* other : all) {
     if (matrix == nullptr || other->id.module != matrix->id.module || is_matrix(other) ||
-        run.info().role_of(NameOf::weight, other->id.path) != NameRole::bias)
+        role_of(other) == NameRole::weight)
       continue;
     const auto gap = [&](const Tensor* bias) {
-      return std::abs(std::ssize(bias->id.path) - std::ssize(matrix->id.path));
+      return std::pair(role_of(bias) != NameRole::bias,
+                       std::abs(std::ssize(bias->id.path) - std::ssize(matrix->id.path)));
     };
     if (found == nullptr || gap(other) < gap(found)) found = other;
   }
