@@ -31,17 +31,20 @@ void find_wrong_weight(Report& report, const Recording& plain, const CompareOpti
       !recorder.can_launch(static_cast<int>(names.size())))
     return;
   Finding& first = report.findings.front();
+  bool are_cleared = true;
   for (const std::string& name : names) {
     const Recording alone =
         nudged_run(plain, "nudged-" + std::to_string(&name - names.data()), name);
     recorder.announce_job("narrowing it down; recording " + alone.folder.string());
     recorder.record(alone);
     const Report found = audit(plain.folder, options, alone.folder);
+    are_cleared = are_cleared && found.verdict == Verdict::match &&
+                  found.audit.value().tested.contains(Invariant::derivative);
     if (found.findings.empty() || found.findings.front().subject != name) continue;
     first = found.findings.front();
     return;
   }
-  first.evidence.push_back(Evidence{"weights-cleared"});
+  if (are_cleared) first.evidence.push_back(Evidence{"weights-cleared"});
 }
 
 }  // namespace

@@ -36,7 +36,7 @@ void add_rules_option(CLI::App* command, Arguments& a) {
 void add_exact_option(CLI::App* command, Arguments& a) {
   command->add_flag_callback(
       "--exact", [&a] { a.settings["exact"] = "true"; },
-      "Compute in float64 behind the job's own dtypes, to find far smaller faults");
+      "Run every op in float64, to find faults far below round-off");
 }
 
 CLI::Option* add_sketch_option(CLI::App* command, Arguments& a, const std::string& by_default) {

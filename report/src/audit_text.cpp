@@ -78,8 +78,7 @@ std::vector<std::string> audit_lines(const Report& report) {
   if (report.verdict == Verdict::match) {
     if (!report.exact) lines.emplace_back("`ttrace audit --exact` tests the derivative too.");
     lines.emplace_back(
-        "This is no match: a wrong forward pass shows only against a reference, with `ttrace "
-        "check`.");
+        "An audit cannot see a wrong forward pass. `ttrace check` can, against a reference.");
   }
   if (audit.has_ranking) std::ranges::move(ranking_lines(audit), std::back_inserter(lines));
   return lines;

@@ -14,7 +14,7 @@ constexpr std::array kNextSteps = {
     "look at these ranks' seeds, and for a broadcast or an update that only some of them get",
     "compare how this tensor is split or converted with how its pieces are used",
     "look at the masks, offsets and shard boundaries here; --html FILE draws where it differs",
-    "look for a buffer or a cache that is not renewed, or for a missing wait or all-gather",
+    "look for what should renew it: a zero_grad, a copy, a wait or an all-gather",
     "look for where it is cleared, skipped or scaled down",
     "see that it is built, called and in the optimizer on every rank that should have it",
     "save the random state and the inputs before the first pass, and restore them for the second",

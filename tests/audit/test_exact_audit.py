@@ -142,3 +142,27 @@ for layer in layers:
 
 def test_fp8_excuses_no_large_fault(lab, script):
     audit(lab, script, FP8 + WRONG_TANH.format(2)).blames("layers.1.1", "backward")
+
+
+def test_a_waived_estimate_hides_no_other_fault(lab, script):
+    estimate = "model.head.weight.register_hook(torch.sign)\n"
+    rules = lab.rules("waive: {module: head, cause: wrong-derivative, reason: sign SGD}")
+    right, wrong = (
+        lab.audit(lab.command(script(estimate + WRONG_TANH.format(f) + STEPS)), "--exact", *rules)
+        for f in (1, 1.5)
+    )
+    assert right.status == 0, right.text
+    wrong.blames("layers.1.1", "backward")
+
+
+LOGS_THE_NORM = """
+for p in model.parameters():
+    p.register_hook(lambda g: g * 3)
+optimizer.register_step_pre_hook(lambda *_: print(model.head.weight.grad.norm()))
+"""
+
+
+def test_neither_a_watch_nor_a_logged_norm_hides_a_fault(lab, script):
+    watch = "ttrace.watch(model, optimizer, every=1)\n"
+    audit(lab, script, watch + WRONG_TANH.format(1.5)).blames("layers.1.1", "backward")
+    assert audit(lab, script, LOGS_THE_NORM).first["factor"] == pytest.approx(3)

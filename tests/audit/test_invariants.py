@@ -32,7 +32,7 @@ def audit(lab, script, ranks, change, *options):
 def test_a_clean_audit_lists_what_held_and_claims_no_match(lab, script):
     result = audit(lab, script, 2, "")
     assert result.status == 0 and "\nCLEAN" in result.text, result.text
-    assert "MATCH" not in result.text and "This is no match" in result.text
+    assert "MATCH" not in result.text and "cannot see a wrong forward pass" in result.text
     assert result.text.count("(job ") == 1
     held = {"replicas", "samples", "training", "zero-gradients", "update-formula"}
     assert held <= set(result.report["audit"]["held"])
@@ -115,3 +115,29 @@ model.head.register_forward_pre_hook(lambda module, inputs: inputs[0][0])
 def test_a_common_choice_gets_only_a_note(lab, script, change, note):
     result = audit(lab, script, 1, change)
     assert result.status == 0 and note in result.text, result.text
+
+
+TWO_LOSSES = """
+critic = torch.optim.Adam(model.head.parameters())
+optimizer = torch.optim.Adam(layers.parameters())
+for step in range(2):
+    with ttrace.trace(model):
+        critic.zero_grad()
+        model.head(layers(torch.randn(8, 16)).detach()).square().mean().backward()
+        critic.step()
+        optimizer.zero_grad()
+        model.head(layers(torch.randn(8, 16))).mean().backward()
+        optimizer.step()
+"""
+
+
+def test_optimizers_that_take_turns_are_clean(lab, script):
+    result = lab.audit(lab.command(script(TWO_LOSSES)), "--exact")
+    assert result.status == 0 and "as in a GAN" in result.text, result.text
+    assert "derivative" not in result.report["audit"]["held"]
+
+
+def test_gradients_with_other_strides_are_tested_too(lab, script):
+    transposed = "model.head.weight.data = model.head.weight.data.T.contiguous().T"
+    change = f"{transposed}; zero = False; layers.requires_grad_(False); model.head.bias = None"
+    assert audit(lab, script, 1, change).first["cause"] == "stale"

@@ -226,3 +226,17 @@ def test_one_last_digit_that_only_one_run_moves_matches_and_a_whole_update_does_
     """)
     assert rounded_away.compare().status == 0
     rounded_away.compare("all").blames("1", "optimizer")
+
+
+CLIPPED = """
+if sys.argv[1:]:
+    layers[1][0].weight.register_hook(lambda gradient: 1.01 * gradient)
+with ttrace.trace(model, optimizer):
+    model(torch.randn(8, 16)).square().mean().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    optimizer.step()
+"""
+
+
+def test_clipping_does_not_spread_the_blame_for_a_small_factor(lab, script):
+    lab.versus(script(CLIPPED), "", 1, "bug", False).blames("layers.1.0", "gradients", "scale")

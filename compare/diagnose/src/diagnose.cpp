@@ -156,6 +156,13 @@ Findings root_causes(const CheckInput& in, Turn turn, const Differing& differing
   }
   if (turn == Turn::optimizer) return as_one_update_rule(std::move(findings));
   if (turn != Turn::gradients) return findings;
+  // A small factor on one gradient is not to be merged with the smaller one that it causes.
+  const double effect = clip_factor(in.candidate, in) / clip_factor(in.reference, in);
+  const auto stands_out = [&](const Finding& finding) {
+    return finding.factor && std::abs(*finding.factor - effect) > 2 * std::abs(1 - effect);
+  };
+  if (std::ranges::any_of(findings, stands_out))
+    findings = without_effect_of_clipping(in, std::move(findings));
   return without_effect_of_clipping(in, merge_common_factor(in, std::move(findings)));
 }
 

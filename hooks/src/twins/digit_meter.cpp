@@ -75,7 +75,7 @@ at::Tensor DigitMeter::rounded_result(const TwinCall& call) const {
   }
 }
 
-double DigitMeter::with_earlier_terms(const TwinCall& call, const at::Tensor& real,
+double DigitMeter::with_earlier_terms(const TwinCall& call, DType dtype, const at::Tensor& real,
                                       double squares) {
   const auto place_of = [](const at::Tensor& tensor) {
     return Place(tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset());
@@ -93,7 +93,8 @@ double DigitMeter::with_earlier_terms(const TwinCall& call, const at::Tensor& re
   double earlier = 0;
   for (const at::Tensor& operand : operands) {
     const auto found = sums_.find(place_of(operand));
-    if (found != sums_.end() && operand.sizes() == real.sizes() && call.traits.is_pointwise)
+    if (found != sums_.end() && found->second.dtype == dtype && operand.sizes() == real.sizes() &&
+        call.traits.is_pointwise)
       earlier = std::max(earlier, found->second.squares);
   }
   if (sums_.size() > prune_at_) {
@@ -101,7 +102,7 @@ double DigitMeter::with_earlier_terms(const TwinCall& call, const at::Tensor& re
     prune_at_ = (2 * sums_.size()) + kMaxKept;
   }
   sums_.insert_or_assign(place_of(real),
-                         RunningSum{real.storage().getWeakStorageImpl(), squares + earlier});
+                         RunningSum{real.storage().getWeakStorageImpl(), squares + earlier, dtype});
   return squares + earlier;
 }
 
@@ -116,7 +117,7 @@ void DigitMeter::add(const TwinCall& call, const at::Tensor& rounded, const at::
   }
   // Masks are infinite, and FP8 is rounded on purpose.
   const at::Tensor difference = rounded.to(at::kDouble).sub(exact).nan_to_num(0, 0, 0);
-  const double squares = with_earlier_terms(call, real, sum_of_squares(difference));
+  const double squares = with_earlier_terms(call, dtype, real, sum_of_squares(difference));
   const double size = sum_of_squares(exact.nan_to_num(0, 0, 0));
   const double error = std::sqrt(squares / size);
   // A result that is zero in real arithmetic, as a key bias's gradient is, has no digits to lose.

@@ -27,10 +27,11 @@ class DigitMeter {
   struct RunningSum {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;  ///< Keeps the key from being used again.
     double squares = 0;
+    DType dtype = DType::f32;
   };
   using Place = std::pair<const c10::StorageImpl*, std::int64_t>;
 
-  [[nodiscard]] double with_earlier_terms(const TwinCall& call, const at::Tensor& real,
+  [[nodiscard]] double with_earlier_terms(const TwinCall& call, DType dtype, const at::Tensor& real,
                                           double squares);
 
   std::atomic<bool> on_ = false;

@@ -18,6 +18,7 @@ from ttrace._capture.model import Model, Weight
 from ttrace._distributed.world import world
 from ttrace._errors import error, notice
 from ttrace._native import capture
+from ttrace._session import exact
 
 _LANES = 509  # A prime, so that changes in one column of a matrix fall into different sums.
 
@@ -81,12 +82,16 @@ class ReplicaWatch:
         step, self._steps = self._steps, self._steps + 1
         if step % self._every or self.finding is not None or self._replicas == []:
             return
+        if exact.is_on():  # Reading their bytes would cost the twins their digits.
+            return
         weights = [w for w in self._model.parameters if w.stored[0] is not None]
         digests = _gathered([_digest(weight.local.values) for weight in weights])
         if self._replicas is None:
             self._replicas = _find_replicas(_gathered([self._part(w) for w in weights]), digests)
             if not self._replicas:
-                notice("no weight is on more than one rank, so the watch has nothing to compare")
+                notice(
+                    "the watch has nothing to compare: no weight has replicas, or they start apart"
+                )
         parted = [
             (name, holders)
             for name, holders in self._replicas

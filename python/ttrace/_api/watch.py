@@ -38,7 +38,7 @@ def watch(
     Args:
         model: A module, wrapped or not, or the list of this rank's pipeline chunks.
         optimizer: The optimizer whose steps it counts. All ranks must step it together.
-        every: It checks before the first step, and then before every so many.
+        every: The number of steps from one check to the next. The first is before step 0.
         on_error: If replicas have parted, "raise" has `optimizer.step()` raise `TraceError` on all
             ranks, before it changes anything. "continue" prints the finding, and training goes on.
 

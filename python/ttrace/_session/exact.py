@@ -17,6 +17,11 @@ from ttrace._native import capture
 _twins = capture.twins
 
 
+def is_on() -> bool:
+    """Whether this process has begun a step on twins."""
+    return _watch_borders.cache_info().currsize > 0
+
+
 def start() -> None:
     """From now on collectives send twins, so all ranks must do this at the same point."""
     _twins.start(source_line)

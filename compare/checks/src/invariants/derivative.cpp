@@ -51,14 +51,24 @@ class DerivativeCheck {
 
   CheckResult run() && {
     if (balances_[0].weights.size == 0) return {};
-    if (auto finding = settle_factors()) return {{*finding}};
-    leave_out_buffers();
-    CheckResult checked{.notes = std::move(notes_),
-                        .tested = std::ranges::count_if(balances_, &Balance::is_sharp)};
-    if (balances_[0].fails()) {
-      checked.findings = {blame(descend(0))};
-    } else if (const auto small = small_fault()) {
-      checked.findings = {blame(*small)};
+    CheckResult checked;
+    if (auto finding = settle_factors()) {
+      checked.findings = {*finding};
+      return checked;
+    }
+    for (std::size_t at = balances_.size(); at-- > 0 && balances_[0].fails();) {
+      if (balances_[at].has_other_buffers) leave_out(at);
+    }
+    checked.notes = std::move(notes_);
+    // Only the whole model's balance rules out a large fault.
+    if (balances_[0].is_sharp())
+      checked.tested = std::ranges::count_if(balances_, &Balance::is_sharp);
+    // A waived module must hide no other.
+    for (std::set<std::size_t> blamed;;) {
+      const auto at = balances_[0].fails() ? descend(0) : small_fault();
+      if (!at || !blamed.insert(*at).second) break;
+      if (!in_.runs.rules.waiver(checked.findings.emplace_back(blame(*at)))) break;
+      leave_out(*at);
     }
     return checked;
   }
@@ -124,6 +134,7 @@ class DerivativeCheck {
       const Tensor* other =
           buffer->id.role == Role::buffer ? in_.reference.find(buffer->id) : nullptr;
       if (other == nullptr ||
+          run_.info().role_of(NameOf::buffer, buffer->id.path) == NameRole::statistic ||
           std::ranges::equal(buffer->shards, other->shards, {}, checksum_of, checksum_of))
         continue;
       const auto owner = index_.find(buffer->id.module);
@@ -131,17 +142,13 @@ class DerivativeCheck {
     }
   }
 
-  /// What such a module's own code adds to a residual may be the buffers' doing.
-  void leave_out_buffers() {
-    for (std::size_t at = balances_.size(); at-- > 0;) {
-      if (!balances_[at].has_other_buffers) continue;
-      double own = balances_[at].residual.value;
-      for (const std::size_t child : balances_[at].children)
-        own -= balances_[child].is_complete ? balances_[child].residual.value : 0;
-      balances_[at].residual.value -= own;
-      for (std::size_t outer = at; outer != 0;)
-        balances_[outer = balances_[outer].parent].residual.value -= own;
-    }
+  /// Takes what a module's own code adds out of its residual, and out of those around it.
+  void leave_out(std::size_t at) {
+    double own = balances_[at].residual.value;
+    for (const std::size_t child : balances_[at].children)
+      own -= balances_[child].is_complete ? balances_[child].residual.value : 0;
+    balances_[at].residual.value -= own;
+    while (at != 0) balances_[at = balances_[at].parent].residual.value -= own;
   }
 
   /// What most modules' weight gradients are, over their activations' gradients, and how surely.
@@ -209,8 +216,12 @@ class DerivativeCheck {
     const double estimate = ratio ? ratio->first * passed : top.weights.value / top.outputs.value;
     const RunInfo& info = run_.info();
     const bool clips = run_.find({.step = run_.step(), .role = Role::grad_norm}) != nullptr;
-    const bool is_free = info.defers_loss_reduction || (info.takes_norms && !clips);
-    double factor = nearest(legal_factors(ranks_with_losses), estimate);
+    const auto legal = legal_factors(ranks_with_losses);
+    double factor = nearest(legal, estimate);
+    const bool may_clip = info.takes_norms && !clips && estimate < *legal.rbegin();
+    const bool is_free = info.defers_loss_reduction || may_clip;
+    if (may_clip && ratio && std::abs((estimate / factor) - 1) > kSharp)
+      notes_.push_back(Evidence{"clipped-by-hand", {{"factor", estimate}}});
     double doubt = 0;
     if (ratio && !is_free &&
         std::abs((estimate / factor) - 1) > std::max(ratio->second, clips ? kSharp : 0)) {
@@ -259,7 +270,15 @@ class DerivativeCheck {
       own = own.plus(balances_[child].residual, -1);
       last = child;
     }
-    return last && std::abs(own.value) <= own.slack ? descend(*last) : at;
+    if (last && std::abs(own.value) <= own.slack) return descend(*last);
+    // An auxiliary loss upsets the balances around the module that it reads from.
+    for (std::size_t inner = balances_.size(); inner-- > at + 1;) {
+      const Prediction rest = whole.plus(balances_[inner].residual, -1);
+      if (balances_[inner].fails() && std::abs(rest.value) <= rest.slack &&
+          is_within(balances_[inner].module, balances_[at].module))
+        return descend(inner);
+    }
+    return at;
   }
 
   /// A small error in one module may be lost in the round-off of the loss.
@@ -313,6 +332,7 @@ class DerivativeCheck {
             ? Evidence{"wrong-loss-gradient"}
             : Evidence{"wrong-derivative",
                        {{"inputs", !of_weights}, {"module", balance.module}, {"weights", names}}}};
+    if (!in_.is_first_step) finding.evidence.push_back(Evidence{"later-step"});
     return finding;
   }
 
@@ -326,7 +346,14 @@ class DerivativeCheck {
 }  // namespace
 
 CheckResult check_derivative(const CheckInput& in, Turn turn) {
-  return turn == Turn::derivative ? DerivativeCheck(in).run() : CheckResult();
+  if (turn != Turn::derivative) return {};
+  const RunGraph& run = in.candidate;
+  const auto has = [&](const char* key) { return !run.files().back().header().fact(key).empty(); };
+  const bool clips_apart = run.find({.step = run.step(), .call = 1, .role = Role::grad_norm});
+  if (has("steps_between_losses") || has("clips_values") || clips_apart) {
+    return {.notes = {Evidence{"no-derivative", {{"turns", has("steps_between_losses")}}}}};
+  }
+  return DerivativeCheck(in).run();
 }
 
 }  // namespace ttrace

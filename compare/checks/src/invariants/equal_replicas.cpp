@@ -44,7 +44,8 @@ class ReplicaCheck {
     if (id.role != Role::gradient) return false;
     // An optimizer that is sharded by hand reduces the gradients elsewhere.
     const Tensor* update = run_.find(id, Role::update);
-    return awaits_reduction(run_, id) || run_.info().pending_sync == PendingSync::declared ||
+    return (update == nullptr &&
+            (awaits_reduction(run_, id) || run_.info().pending_sync == PendingSync::declared)) ||
            (update != nullptr && run_.info().outside_parameters > 0 &&
             without_repeats(update->shards).size() < without_repeats(run_.find(id)->shards).size());
   }
