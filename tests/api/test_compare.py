@@ -23,7 +23,8 @@ def agrees(ours, theirs):
     """Whether every field of the typed report has the JSON's value."""
     if dataclasses.is_dataclass(ours):
         names = [field.name for field in dataclasses.fields(ours) if field.name[0] != "_"]
-        assert set(names) == set(theirs) - {"format"}
+        assert theirs.get("audit") is None  # Only `ttrace audit` fills it.
+        assert set(names) == set(theirs) - {"format", "audit"}
         return all(agrees(getattr(ours, name), theirs[name]) for name in names)
     if isinstance(ours, tuple):
         return len(ours) == len(theirs) and all(map(agrees, ours, theirs))

@@ -15,6 +15,7 @@ from torch import nn
 
 import ttrace
 from ttrace._capture.model import Model
+from ttrace._capture.compiled import CompiledRegions
 from ttrace._capture.module_hooks import ModuleHooks
 from ttrace._capture.optimizer_hooks import OptimizerHooks
 from ttrace._capture.selection import Selection
@@ -37,8 +38,9 @@ def commit(tracer):
 @contextlib.contextmanager
 def hooked(tracer, module):
     model = Model(module)
-    hooks = ModuleHooks(tracer, model, Selection((), (), "modules"))
     with contextlib.ExitStack() as undo:
+        compiled = CompiledRegions(model, capture.Run(), undo)
+        hooks = ModuleHooks(tracer, model, Selection((), (), "modules"), compiled)
         hooks.attach(lambda hook: hook, undo)
         steps = OptimizerHooks(tracer, model, model.parameters, hooks.record_unused_weights)
         steps.attach(None, lambda hook: hook, undo)

@@ -92,7 +92,7 @@ def test_a_mistyped_module_for_ops(lab, tmp_path):
     [
         ("chekc", "did you mean 'check'?"),
         ("Compare a b", "did you mean 'compare'?"),
-        ("diff a b", "use check, record, compare, show or verify"),
+        ("diff a b", "use check, record, compare, audit, show or verify"),
         ("--verison", "did you mean '--version'?"),
         ("check --refrence a --candidate b", "did you mean '--reference'?"),
         ("check --max_jobs=3", "did you mean '--max-jobs'?"),

@@ -162,6 +162,29 @@ def test_a_gate_opens_on_what_diverged(project, page):
     assert pixels(page, "#plot", "match")
 
 
+def test_an_audit_plots_lost_digits_by_depth(lab, script, page, tmp_path):
+    job = script("""
+        def cancel(module, inputs, x):
+            return (x + 1e4) - x.new_tensor(1e4)
+
+        def add_up(module, inputs, x):
+            return x + sum(torch.rand(4096).bfloat16()).float() / 2048
+
+        layers[0].register_forward_hook(add_up)
+        model.head.register_forward_hook(cancel)
+        with ttrace.trace(model, optimizer):
+            train_step()
+    """)
+    options = ("--exact", "--steps", "0:1", "--html", tmp_path / "r.html")
+    lab.audit(lab.command(job), *options)
+    page.goto((tmp_path / "r.html").as_uri())
+    expect(page.locator("#digits .readout")).to_contain_text("in layers.0 is off by")
+    [x, y], [other_x, other_y] = (max(pixels(page, "#digits", c)) for c in ("diverged", "limit"))
+    assert x < other_x and y < other_y
+    page.locator("#digits canvas").hover(position={"x": other_x, "y": other_y})
+    expect(page.locator("#digits .readout")).to_contain_text("in head is off by")
+
+
 def test_fifty_thousand_tensors(lab, script, page, tmp_path):
     trace = lab.record(
         script("""

@@ -150,8 +150,12 @@ def test_a_job_that_cannot_be_attached_to_is_stopped_at_once(lab, job, before, u
 
 
 def test_an_unknown_wrapper_is_no_dropped_layer(lab, job):
-    command = job('model = nn.Sequential(model) if has("wrap") else model')
-    result = lab.check(command(), command("wrap"))
+    command = job(
+        'for p in model.parameters() if has("other") else []: p.data.normal_()\n'
+        'model = nn.Sequential(model) if has("wrap") else model'
+    )
+    assert lab.check(command(), command("wrap")).status == 0  # Equal weights pair the modules.
+    result = lab.check(command(), command("wrap other"))
     assert result.status == 2 and "a wrapper that ttrace does not know" in result.text, result.text
 
 
