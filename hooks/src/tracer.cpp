@@ -89,7 +89,7 @@ GradientTaps::Watch Tracer::watch_gradient(const Call& call, Record record) {
   }
   watch.deliver = [this, record = std::move(record), pass = 0](
                       const LocalTensor& gradient, const at::Tensor& substitute) mutable {
-    if (record.id.role == Role::output_grad) twins::set_current_module(record.id.module);
+    if (record.id.role == Role::output_grad) twins::note_output_gradient(record.id.module);
     Record copy = record;
     if (++pass > 1) copy.id.path += "@" + std::to_string(pass);
     if (!gradient.tensor.defined()) copy.missing = "its parts could not be added up";

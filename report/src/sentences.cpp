@@ -287,6 +287,7 @@ constexpr Sentence kSentences[] = {
     {"broken-invariant", "`ttrace audit` would object to [{subject}|this job]: {what}"},
     {"no-derivative", "the derivative was not tested, since [{turns}an optimizer steps between two backward passes, as in a GAN|the gradients are clipped by value or in several groups; audit once without that]"},
     {"clipped-by-hand", "the gradients are {factor} times the derivative; the script takes their norm, so that was taken for clipping"},
+    {"cancelled-derivative", "the derivative of [module {module}|the model] was tested only to an error of {error:.2g}, because {op} at {line} cancels digits"},
     {"summed-losses", "the gradients are the derivative of the sum of {ranks} ranks' losses; if each of those is a mean already, the gradients should be averaged"},
     {"unused-parameters", "{first}[ and {more} more] got no gradient; that was taken for a part that the loss does not use"},
     {"update-rounds-away", "{first}[ and {more} more] did not move, since the update is below the last digit of {dtype}"},

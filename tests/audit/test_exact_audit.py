@@ -98,6 +98,25 @@ def test_the_op_that_loses_most_digits_comes_first(lab, script, code):
     assert (first["module"], first["dtype"]) == ("layers.1", "bfloat16")
 
 
+def test_a_backward_op_belongs_to_the_innermost_module(lab, script):
+    result = audit(lab, script, "layers[1][0].bias.data += 6")  # The tanh saturates.
+    first = result.report["audit"]["lost_digits"][0]
+    assert (first["op"], first["module"]) == ("aten::tanh_backward", "layers.1.1"), result.text
+
+
+CANCELS = """
+layers[1][1].register_forward_hook(lambda _, inputs, x: (x + 1e5) - 1e5)
+"""
+
+
+def test_a_cancellation_is_no_wrong_derivative_and_hides_none(lab, script):
+    result = audit(lab, script, CANCELS)
+    assert result.status == 0 and "aten::sub at" in result.report["notes"][0], result.text
+    audit(lab, script, CANCELS + WRONG_TANH.format(1.01)).blames("layers.1.1", "backward")
+    elsewhere = "layers[0][0].bias.register_hook(lambda g: g * 1.0001)"
+    audit(lab, script, CANCELS + elsewhere).blames("layers.0.0", "gradients")
+
+
 CENTRE = """
 class Centre(nn.Module):
     def __init__(self):

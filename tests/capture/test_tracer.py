@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 import ttrace
-from ttrace._capture.model import Model
 from ttrace._capture.compiled import CompiledRegions
+from ttrace._capture.model import Model
 from ttrace._capture.module_hooks import ModuleHooks
 from ttrace._capture.optimizer_hooks import OptimizerHooks
 from ttrace._capture.selection import Selection

@@ -41,6 +41,8 @@ void note_address_taken(const at::Tensor& tensor);
 void measure_digits(SourceLine source_line);
 /// Names the module to which the ops that follow belong.
 void set_current_module(std::string module);
+/// The same in the backward pass, as the gradient of a module's output arrives.
+void note_output_gradient(std::string module);
 /// The ops that lost the most.
 [[nodiscard]] std::vector<LostDigits> take_lost_digits();
 

@@ -44,6 +44,13 @@ void DigitMeter::set_module(std::string module) {
   module_ = std::move(module);
 }
 
+void DigitMeter::set_module_in_backward(std::string module) {
+  if (!on_) return;
+  const std::scoped_lock lock(mutex_);
+  const bool encloses = module.empty() || module_.starts_with(module + ".");
+  if (!just_got_gradient_.exchange(true) || !encloses) module_ = std::move(module);
+}
+
 std::vector<LostDigits> DigitMeter::finish() {
   on_ = false;
   const std::scoped_lock lock(mutex_);
@@ -108,6 +115,7 @@ double DigitMeter::with_earlier_terms(const TwinCall& call, DType dtype, const a
 
 void DigitMeter::add(const TwinCall& call, const at::Tensor& rounded, const at::Tensor& exact,
                      const at::Tensor& real) {
+  just_got_gradient_ = false;
   if (rounded.sizes() != exact.sizes() || !is_narrow(real) || exact.scalar_type() != at::kDouble)
     return;
   DType dtype = value_dtype(rounded);
@@ -136,6 +144,9 @@ void measure_digits(SourceLine source_line) {
 }
 void set_current_module(std::string module) {
   DigitMeter::instance().set_module(std::move(module));
+}
+void note_output_gradient(std::string module) {
+  DigitMeter::instance().set_module_in_backward(std::move(module));
 }
 std::vector<LostDigits> take_lost_digits() { return DigitMeter::instance().finish(); }
 

@@ -12,6 +12,8 @@ class DigitMeter {
 
   void start(SourceLine source_line);
   void set_module(std::string module);
+  /// Of nested modules that return one tensor, the innermost computed it.
+  void set_module_in_backward(std::string module);
   /// Turns it off, and returns the worst call of each op at each line of each module.
   [[nodiscard]] std::vector<LostDigits> finish();
 
@@ -38,6 +40,7 @@ class DigitMeter {
   std::mutex mutex_;
   SourceLine source_line_;
   std::string module_;
+  std::atomic<bool> just_got_gradient_ = false;  ///< No op has run since `module_` got its own.
   std::map<Place, RunningSum> sums_;
   std::size_t prune_at_ = 0;
   std::map<std::array<std::string, 3>, LostDigits> worst_;

@@ -11,6 +11,8 @@ namespace {
 
 /// A test counts if it would show a relative error of this size.
 constexpr double kSharp = 1e-3;
+/// How many roundings of one op the slack has room for.
+constexpr double kRoundingsOfAnOp = 32;
 
 /// One module, with all its calls. The first is the code around the model, whose output is the
 /// loss.
@@ -250,11 +252,31 @@ class DerivativeCheck {
       if (run_.uses_fp8()) balance.residual.slack += epsilon(DType::e4m3) * balance.residual.size;
     }
     // A kink inside a module shows in the gradients of its children.
-    for (std::size_t i = balances_.size(); i-- > 1;) {
+    for (std::size_t i = balances_.size(); i-- > 0;) {
+      allow_for_cancellation(balances_[i]);
       Prediction& outer = balances_[balances_[i].parent].residual;
       outer.slack = std::max(outer.slack, balances_[i].residual.slack);
     }
     return std::nullopt;
+  }
+
+  /// A forward op that cancels digits in the job's dtype cancels as many of its twin's.
+  void allow_for_cancellation(Balance& balance) {
+    Prediction& residual = balance.residual;
+    for (const LostDigits& lost : run_.info().lost_digits) {
+      if (!balance.fails() || lost.line.empty() || !is_within(lost.module, balance.module))
+        continue;
+      const double roundings = lost.error / epsilon(lost.dtype);
+      const double slack =
+          std::min(residual.slack * roundings / kRoundingsOfAnOp, kSharp / 10 * residual.size);
+      if (std::abs(residual.value) > slack) continue;
+      residual.slack = slack;
+      notes_.push_back(Evidence{"cancelled-derivative",
+                                {{"module", balance.module},
+                                 {"error", slack / residual.size},
+                                 {"op", lost.op},
+                                 {"line", lost.line}}});
+    }
   }
 
   /// The innermost module that accounts for this one's residual. Modules also exchange tensors in
