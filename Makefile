@@ -213,7 +213,7 @@ wheel: venv
 docs: setup
 	$(BIN)/python scripts/reference_pages.py
 	$(MAKE) lint-docs
-	@echo "The manual is in build/site/index.html"
+	@echo "To read and search it: $(PYTHON) -m http.server --bind localhost -d build/site"
 
 lint: lint-python lint-cpp lint-docs
 
