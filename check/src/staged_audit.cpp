@@ -12,6 +12,14 @@ Recording nudged_run(const Recording& plain, const std::string& suffix, std::str
   return nudged;
 }
 
+/// Whether the first finding is small enough to be the round-off of a cancellation.
+bool may_be_round_off(const Report& report) {
+  constexpr double kGross = 0.03;
+  if (report.findings.empty()) return false;
+  const Finding& first = report.findings.front();
+  return first.cause == Cause::wrong_derivative && first.excess && first.excess->value < kGross;
+}
+
 /// The weights whose gradients a finding suspects, beside that of its module's input.
 std::vector<std::string> suspect_weights(const Report& report) {
   if (report.findings.empty() ||
@@ -41,7 +49,11 @@ void find_wrong_weight(Report& report, const Recording& plain, const CompareOpti
     are_cleared = are_cleared && found.verdict == Verdict::match &&
                   found.audit.value().tested.contains(Invariant::derivative);
     if (found.findings.empty() || found.findings.front().subject != name) continue;
+    auto evidence = std::move(first.evidence);
     first = found.findings.front();
+    evidence.front() = first.evidence.front();
+    first.evidence = std::move(evidence);
+    first.evidence.push_back(Evidence{"first-wrong-weight"});
     return;
   }
   if (are_cleared) first.evidence.push_back(Evidence{"weights-cleared"});
@@ -72,6 +84,14 @@ Report record_and_audit(const Gate& gate, const Gate::Candidate& request,
   }
   recorder.set_status("auditing");
   Report report = audit(plain.folder, request.options);
+  if (may_be_round_off(report) && recorder.can_launch(1)) {
+    Recording faint = nudged_run(plain, "nudged-faintly", "*");
+    faint.folder = plain.folder / kFaintFolder;
+    faint.run.nudges_faintly = true;
+    recorder.announce_job("measuring the round-off of the finite difference");
+    recorder.record(faint);
+    report = audit(plain.folder, request.options);
+  }
   try {
     if (request.narrow) find_wrong_weight(report, plain, request.options, recorder);
   } catch (const Error& error) {

@@ -17,11 +17,12 @@ class Auditor {
  public:
   Auditor(const Rules& rules, int threads) : rules_(rules), executor_(threads) {}
 
-  /// `nudged` is the same step from nudged weights, if that was recorded.
+  /// `nudged` and `faint` are the same step from nudged weights, if that was recorded.
   void add(const std::vector<TraceFile>& files, const std::vector<TraceFile>& nudged,
-           bool is_last) {
+           const std::vector<TraceFile>& faint, bool is_last) {
     verify_values(executor_, files);
     verify_values(executor_, nudged);
+    verify_values(executor_, faint);
     auto runs =
         std::make_unique<Correspondence>(pair_runs(RunGraph(files), RunGraph(files), rules_));
     expect_one_selection(runs->candidate);
@@ -32,7 +33,8 @@ class Auditor {
     note_twins(runs->candidate);
     for (const auto& [turn, invariant, unused] : invariant_turns()) {
       if (!report_.findings.empty() || report_.problem) break;
-      take(invariant, turn == Turn::derivative ? differentiate(in, nudged) : run_checks(in, turn));
+      take(invariant,
+           turn == Turn::derivative ? differentiate(in, nudged, faint) : run_checks(in, turn));
     }
     previous_ = std::move(runs);
   }
@@ -52,15 +54,17 @@ class Auditor {
   }
 
  private:
-  CheckResult differentiate(const CheckInput& in, const std::vector<TraceFile>& nudged) {
+  CheckResult differentiate(const CheckInput& in, const std::vector<TraceFile>& nudged,
+                            const std::vector<TraceFile>& faint) {
     if (nudged.empty()) return {};
     const Correspondence runs = pair_runs(RunGraph(nudged), RunGraph(in.candidate.files()), rules_);
     if (!runs.samples.same_microbatches ||
         runs.reference.files().size() != runs.candidate.files().size())
       return {.incomparable = Evidence{"does-not-repeat", {{"step", in.candidate.step()}}}};
-    return run_checks(
-        {runs, in.results, nullptr, in.is_first_step, in.is_last_step, false, executor_},
-        Turn::derivative);
+    const auto third = faint.empty() ? nullptr : std::make_unique<RunGraph>(faint);
+    return run_checks({runs, in.results, nullptr, in.is_first_step, in.is_last_step, false,
+                       executor_, third.get()},
+                      Turn::derivative);
   }
 
   void take(Invariant invariant, CheckResult checked) {
@@ -116,19 +120,22 @@ class Auditor {
 }  // namespace
 
 Report audit(const std::filesystem::path& trace, const CompareOptions& options,
-             std::filesystem::path nudged) try {
+             const std::filesystem::path& nudged) try {
   const Trace run(trace);
   if (auto problem = incomplete_marker_problem(trace)) throw Error(std::move(*problem));
-  if (nudged.empty()) nudged = trace / kNudgedFolder;
-  std::optional<Trace> other;
-  if (std::error_code ignored;
-      run.run().value_or(Run()).audits && std::filesystem::exists(nudged, ignored))
-    other.emplace(nudged);
+  const auto if_recorded = [&](const std::filesystem::path& folder) {
+    std::error_code ignored;
+    return run.run().value_or(Run()).audits && std::filesystem::exists(folder, ignored)
+               ? std::make_optional<Trace>(folder)
+               : std::nullopt;
+  };
+  const auto other = if_recorded(nudged.empty() ? trace / kNudgedFolder : nudged);
+  const auto faint = nudged.empty() ? if_recorded(trace / kFaintFolder) : std::nullopt;
   const auto steps = chosen_steps(run, requested_steps(run), options.steps);
   Auditor auditor(options.rules, options.threads);
   for (const int step : steps)
     auditor.add(run.open(step), other ? other->open(step) : std::vector<TraceFile>(),
-                step == steps.back());
+                faint ? faint->open(step) : std::vector<TraceFile>(), step == steps.back());
   Report report = std::move(auditor).report();
   report.audit.value().has_ranking = run.run().value_or(Run()).audits;
   return report;

@@ -36,6 +36,7 @@ CheckResult test_invariants_of_both(const CheckInput& in) {
                              in.is_last_step,
                              in.isolated,
                              in.executor,
+                             nullptr,
                              in.reference,
                              in.reference,
                              in.runs.samples.reference,

@@ -71,6 +71,8 @@ void bind_run(py::module_& m) {
       .def_readonly("split_compiled", &Run::split_compiled)
       .def_readonly("audits", &Run::audits)
       .def_readonly("nudged", &Run::nudged)
+      .def_property_readonly(
+          "nudge_scale", [](const Run& run) { return run.nudges_faintly ? Run::kFaintNudge : 1; })
       .def_property_readonly("altered", &Run::altered);
   m.def("parse_steps", &parse_steps);
   m.def("read_run", &read_run);

@@ -15,7 +15,8 @@ namespace ttrace {
 namespace {
 
 std::string in_words(const TensorId& id) {
-  const std::string module = id.module.empty() ? "the model" : id.module;
+  std::string module = id.module.empty() ? "the model" : id.module;
+  if (module.find_first_not_of("0123456789.") == std::string::npos) module.insert(0, "module ");
   const std::string path = id.path.empty() || id.path == "0" ? "" : fmt::format(" '{}'", id.path);
   switch (id.role) {
     case Role::input: return fmt::format("{}'s input{}", module, path);

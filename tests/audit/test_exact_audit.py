@@ -52,6 +52,18 @@ def test_a_factor_on_all_gradients_is_found(lab, script):
     assert result.first["factor"] == pytest.approx(1.01), result.text
 
 
+def test_a_factor_on_a_group_of_weights_names_both_groups(lab, script):
+    change = """
+layers.extend(nn.Linear(16, 16) for _ in range(3))
+optimizer = torch.optim.Adam(model.parameters())
+for p in layers[3:].parameters():
+    p.register_hook(lambda g: g * 2)
+"""
+    result = audit(lab, script, change)
+    assert result.first["module"] == "layers.4", result.text
+    assert "2 such modules are scaled by 2.000 against those of others" in result.text, result.text
+
+
 def test_a_gradient_that_is_rounded_on_its_way_is_found(lab, script):
     result = audit(lab, script, "model.head.weight.register_hook(lambda g: g.bfloat16().float())")
     result.blames("head", "gradients", "low-precision")
@@ -105,16 +117,30 @@ def test_a_backward_op_belongs_to_the_innermost_module(lab, script):
 
 
 CANCELS = """
-layers[1][1].register_forward_hook(lambda _, inputs, x: (x + 1e5) - 1e5)
+def variance(x):
+    return (x + {0}).square().mean(-1, keepdim=True) - (x + {0}).mean(-1, keepdim=True).square()
+
+layers[1][1].register_forward_hook(lambda _, inputs, x: x * variance(x))
+"""
+IN_DTYPE = """
+model.to(torch.{0})
+model.register_forward_pre_hook(lambda _, x: x[0].to(torch.{0}))
 """
 
 
-def test_a_cancellation_is_no_wrong_derivative_and_hides_none(lab, script):
-    result = audit(lab, script, CANCELS)
-    assert result.status == 0 and "aten::sub at" in result.report["notes"][0], result.text
-    audit(lab, script, CANCELS + WRONG_TANH.format(1.01)).blames("layers.1.1", "backward")
-    elsewhere = "layers[0][0].bias.register_hook(lambda g: g * 1.0001)"
-    audit(lab, script, CANCELS + elsewhere).blames("layers.0.0", "gradients")
+@pytest.mark.parametrize(("mean", "dtype"), [(2000, "float32"), (100, "bfloat16"), (100, "double")])
+def test_a_cancellation_is_no_wrong_derivative(lab, script, mean, dtype):
+    result = audit(lab, script, CANCELS.format(mean) + IN_DTYPE.format(dtype))
+    assert result.status == 0 and "most in module layers.1.1" in result.text, result.text
+
+
+def test_a_cancellation_hides_no_wrong_derivative(lab, script):
+    cancels = CANCELS.format(100)
+    audit(lab, script, cancels + WRONG_TANH.format(1.01)).blames("layers.1.1", "backward")
+    before = "layers[0][0].bias.register_hook(lambda g: g * 1.0001)"
+    audit(lab, script, cancels + before).blames("layers.0.0", "gradients")
+    logged = CANCELS.format(2000).replace("x * variance(x)", "print(variance(x))")
+    audit(lab, script, logged + WRONG_TANH.format(1 + 1e-5)).blames("layers.1.1", "backward")
 
 
 CENTRE = """

@@ -87,11 +87,30 @@ def test_hand_written_tensor_parallelism_is_clean_until_a_reduction_is_dropped(l
 
 
 @pytest.mark.sample(4)
-@pytest.mark.parametrize("number", [12, 7, 25, 26, 31, 27, 32, 33])
+@pytest.mark.parametrize("number", [12, 7, 25, 26, 31, 27, 32, 33, 34])
 def test_a_bug_of_the_zoo_is_found(lab, number):
     bug = ZOO[number]
     result = lab.audit(lab.command(bug.script, bug.ranks, f"{bug.model} {bug.layout} {bug.bug}"))
     assert result.status == 1, result.text
+
+
+FSDP2 = """
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+model = fully_shard(model.module, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.{}))
+optimizer = torch.optim.Adam(model.parameters())
+def before_step():
+    for p in model.parameters():
+        p.grad.copy_(p.grad.to(torch.{}))
+"""
+
+
+def test_a_sum_in_16_bits_is_a_finding_only_if_fp32_was_asked_for(lab, script):
+    def run(*dtypes):
+        wide = "model.module.layers.extend([nn.Linear(16, 64), nn.Linear(64, 16)])"
+        return audit(lab, script, 2, wide + FSDP2.format(*dtypes))
+
+    assert run("float32", "float32").status == run("bfloat16", "bfloat16").status == 0
+    run("float32", "bfloat16").blames("", "gradients", "low-precision")
 
 
 UNUSED_LAST_LAYER = """

@@ -124,3 +124,24 @@ def test_a_list_that_grows_with_the_batch(job, both):
     assert result.status == 0 and not result.report["coverage"]["skipped"], result.text
     assert "only the candidate" not in result.text
     assert job(LISTS).compare("fault", both=both).status != 0
+
+
+MEAN_OF_MEANS = """
+class Model(nn.Linear):
+    def forward(self, x, kept):
+        return super().forward(x)[kept].square().mean()
+
+model = Model(64, 64)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(2):
+    x = data(step, 8, 64) * torch.arange(1, 9)[:, None]
+    with ttrace.trace(model, optimizer):
+        model(x.chunk(RANKS)[RANK], (torch.arange(8) > 2).chunk(RANKS)[RANK]).backward()
+        optimizer.step()
+"""
+
+
+def test_the_losses_of_different_samples_are_no_replicas(job):
+    result = job(MEAN_OF_MEANS).compare(ranks=2)
+    result.blames("", "forward", "unexplained")
+    assert "replicas" not in result.text, result.text

@@ -10,6 +10,7 @@ struct Prediction {
   double value = 0;
   double slack = 0;  ///< What round-off, curvature and kinks may add.
   double size = 0;   ///< What the terms would sum to with random signs.
+  double noise = 0;  ///< The same for their round-off, if a faintly nudged run has measured it.
 
   [[nodiscard]] Prediction plus(const Prediction& other, double factor = 1) const;
 };

@@ -6,10 +6,12 @@ namespace ttrace {
 
 /// The subfolder of an exact trace that holds the same run from nudged weights.
 inline constexpr std::string_view kNudgedFolder = "nudged";
+/// That of a run which tells round-off from a small wrong derivative.
+inline constexpr std::string_view kFaintFolder = "nudged-faintly";
 
 /// Tests the invariants of one run. It takes the rules, the steps and the threads of `options`.
-/// `nudged` stands in for that subfolder. Bad input gives the verdict `incomparable`.
+/// `nudged` stands in for both subfolders. Bad input gives the verdict `incomparable`.
 [[nodiscard]] Report audit(const std::filesystem::path& trace, const CompareOptions& options = {},
-                           std::filesystem::path nudged = {});
+                           const std::filesystem::path& nudged = {});
 
 }  // namespace ttrace

@@ -78,6 +78,7 @@ void write_run(const fs::path& folder, const Run& run) {
   if (!run.split_compiled.empty()) json["split_compiled"] = run.split_compiled;
   if (run.audits) json["audits"] = true;
   if (!run.nudged.empty()) json["nudged"] = run.nudged;
+  if (run.nudges_faintly) json["nudges_faintly"] = true;
   // The checksum is of what a reader will see, in which bytes that are not UTF-8 are replaced.
   json = nlohmann::json::parse(json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   json["xxh3"] = json_checksum(json.dump());
@@ -122,7 +123,8 @@ std::optional<Run> read_run(const fs::path& folder) {
             .forward_only = json.value("forward_only", false),
             .split_compiled = json.value("split_compiled", std::set<std::string>()),
             .audits = json.value("audits", false),
-            .nudged = json.value("nudged", std::set<std::string>())};
+            .nudged = json.value("nudged", std::set<std::string>()),
+            .nudges_faintly = json.value("nudges_faintly", false)};
     const auto* sketching = std::ranges::find(kSketchingNames, json.value("sketch", ""));
     if (sketching == kSketchingNames.end()) throw std::runtime_error("its sketches are unknown");
     run.sketching = static_cast<Sketching>(sketching - kSketchingNames.begin());

@@ -84,6 +84,7 @@ void RunInfo::read_fact(const std::string& key, const std::string& value) {
   if (head == "data") data_settings[name] = value;
   if (key == "loss_reduction") defers_loss_reduction = true;
   if (key == "coarse_reduction") reduces_in_16_bits = true;
+  if (key == "fp32_reduction") reduces_in_fp32 = true;
   if (head == "arithmetic" && dtype) matmul_dtypes.insert(*dtype);
   if (head == "arithmetic" && value == "partial") has_partial_autocast = true;
   if (key == "start_state") has_start_state = true;

@@ -87,7 +87,7 @@ def next_step(
             if step == 0 and run.loads_weights:
                 load_weights(Model(model), optimizer, session.folder)
             if step == run.steps.begin and run.nudged:
-                nudge(Model(model), optimizer, run.nudged)
+                nudge(Model(model), optimizer, run.nudged, run.nudge_scale)
             if run.without_dropout:
                 dropout.turn_off(Model(model), stack)
             if run.masked_padding is not None:

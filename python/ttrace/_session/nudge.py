@@ -14,7 +14,7 @@ _LEAST_SIZE = 0.01  # For a weight that starts at zero.
 
 
 @torch.no_grad()
-def nudge(model: Model, optimizer: Any, patterns: Iterable[str]) -> None:
+def nudge(model: Model, optimizer: Any, patterns: Iterable[str], scale: float) -> None:
     """The direction depends on a weight's name and on its own values, so replicas stay equal."""
     for weight in model.parameters:
         values = weight.local.values
@@ -26,5 +26,5 @@ def nudge(model: Model, optimizer: Any, patterns: Iterable[str]) -> None:
             values.shape, generator=generator, dtype=torch.float64, device="cpu"
         )
         size = values.double().abs() + _LEAST_SIZE
-        values.copy_(values.double() + _STEP * size * direction.to(values.device))
+        values.copy_(values.double() + scale * _STEP * size * direction.to(values.device))
     model.adapter.reload_master_weights(optimizer)

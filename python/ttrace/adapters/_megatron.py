@@ -152,6 +152,8 @@ class MegatronAdapter(Adapter):
         if _parallel_state() is None:
             return facts
         facts["batch_axis"] = "dp"
+        if any(map(_reduces_in_fp32, model.wrappers)):
+            facts["fp32_reduction"] = "1"
         if (config := _config(model.chunks[0])) is None:
             return facts
         facts["padding_flag"] = "--padded-vocab-size or --make-vocab-size-divisible-by"
@@ -230,3 +232,8 @@ def _stride_of(module: Any, parameter: Any) -> int:
     if is_expert and getattr(config, "gated_linear_unit", False):
         return 2
     return getattr(parameter, "partition_stride", None) or 1
+
+
+def _reduces_in_fp32(wrapper: Any) -> bool:
+    is_ddp = is_instance(wrapper, "megatron.core.distributed", "DistributedDataParallel")
+    return is_ddp and bool(wrapper.ddp_config.grad_reduce_in_fp32)

@@ -119,8 +119,11 @@ class PyTorchAdapter(Adapter):
 
     def facts(self, model: TracedModel) -> dict[str, str]:
         facts = super().facts(model) | version_fact("torch", "torch")
-        if any(map(_reduces_in_16_bits, model.modules)):
+        reduced_in = set(map(_reduce_dtype, model.modules))
+        if reduced_in & {torch.bfloat16, torch.float16}:
             facts["coarse_reduction"] = "1"
+        elif torch.float32 in reduced_in:
+            facts["fp32_reduction"] = "1"
         if any(map(_defers_reduction, [*model.wrappers, *model.modules])):
             facts["pending_sync"] = "declared"
         return facts
@@ -163,11 +166,12 @@ def _stage_frames() -> list[FrameType]:
     return [frame for module, frame in frames if module == _STAGE]
 
 
-def _reduces_in_16_bits(module: Any) -> bool:
+def _reduce_dtype(module: Any) -> torch.dtype | None:
     if not is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
-        return False
+        return None
     policy = module._get_fsdp_state()._mp_policy
-    return (policy.reduce_dtype or policy.param_dtype) in (torch.bfloat16, torch.float16)
+    dtype: torch.dtype | None = policy.reduce_dtype or policy.param_dtype
+    return dtype
 
 
 def _defers_reduction(module: Any) -> bool:

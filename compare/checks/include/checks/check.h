@@ -62,6 +62,7 @@ struct CheckInput {
   bool is_last_step;
   bool isolated;
   Executor& executor;
+  const RunGraph* faintly_nudged = nullptr;  ///< For the derivative, if that was recorded.
 
   const RunGraph& reference = runs.reference;
   const RunGraph& candidate = runs.candidate;

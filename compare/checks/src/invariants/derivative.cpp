@@ -11,8 +11,8 @@ namespace {
 
 /// A test counts if it would show a relative error of this size.
 constexpr double kSharp = 1e-3;
-/// How many roundings of one op the slack has room for.
-constexpr double kRoundingsOfAnOp = 32;
+/// How far above its measured size round-off may reach.
+constexpr double kNoises = 16;
 
 /// One module, with all its calls. The first is the code around the model, whose output is the
 /// loss.
@@ -207,6 +207,7 @@ class DerivativeCheck {
     const auto [losses, ranks_with_losses] = change_of_losses(in_);
     top.outputs = ranks_with_losses > 0 ? losses : ends;
     top.outputs.slack += ends.slack;
+    top.outputs.noise += ends.noise;
     // Ranks that each hold the whole loss may each pass back all of its gradient, or a share.
     std::set<double> shares = legal_factors(0);
     for (const double share : std::set(shares)) shares.insert(1 / share);
@@ -252,31 +253,26 @@ class DerivativeCheck {
       if (run_.uses_fp8()) balance.residual.slack += epsilon(DType::e4m3) * balance.residual.size;
     }
     // A kink inside a module shows in the gradients of its children.
+    std::pair<double, std::string> noisiest;
     for (std::size_t i = balances_.size(); i-- > 0;) {
-      allow_for_cancellation(balances_[i]);
+      noisiest = std::max(noisiest, {allow_for_noise(balances_[i]), balances_[i].module});
       Prediction& outer = balances_[balances_[i].parent].residual;
       outer.slack = std::max(outer.slack, balances_[i].residual.slack);
+    }
+    if (const auto& [error, module] = noisiest; error > 0) {
+      notes_.push_back(Evidence{"noisy-derivative",
+                                {{"step", run_.step()}, {"module", module}, {"error", error}}});
     }
     return std::nullopt;
   }
 
-  /// A forward op that cancels digits in the job's dtype cancels as many of its twin's.
-  void allow_for_cancellation(Balance& balance) {
+  /// Code that cancels digits does so in float64 too. Returns the test's new relative limit, if its
+  /// measured round-off is what made it fail.
+  static double allow_for_noise(Balance& balance) {
     Prediction& residual = balance.residual;
-    for (const LostDigits& lost : run_.info().lost_digits) {
-      if (!balance.fails() || lost.line.empty() || !is_within(lost.module, balance.module))
-        continue;
-      const double roundings = lost.error / epsilon(lost.dtype);
-      const double slack =
-          std::min(residual.slack * roundings / kRoundingsOfAnOp, kSharp / 10 * residual.size);
-      if (std::abs(residual.value) > slack) continue;
-      residual.slack = slack;
-      notes_.push_back(Evidence{"cancelled-derivative",
-                                {{"module", balance.module},
-                                 {"error", slack / residual.size},
-                                 {"op", lost.op},
-                                 {"line", lost.line}}});
-    }
+    if (!balance.fails() || std::abs(residual.value) > kNoises * residual.noise) return 0;
+    residual.slack = kNoises * residual.noise;
+    return residual.slack / residual.size;
   }
 
   /// The innermost module that accounts for this one's residual. Modules also exchange tensors in
@@ -324,6 +320,24 @@ class DerivativeCheck {
     return std::nullopt;
   }
 
+  /// If the weights fall into two groups with a factor between them, either may be the wrong one.
+  [[nodiscard]] std::optional<Evidence> two_groups(const Balance& blamed) const {
+    const auto factor_of = [](const Balance& balance) {
+      return balance.weights.value / (balance.weights.value + balance.residual.value);
+    };
+    int alike = 0;
+    const Balance* other = nullptr;
+    for (const Balance& balance : balances_) {
+      if (!balance.children.empty() || balance.weights.size == 0 || !balance.is_sharp()) continue;
+      if (!balance.fails() && other == nullptr) other = &balance;
+      if (balance.fails() && std::abs((factor_of(balance) / factor_of(blamed)) - 1) < kSharp)
+        ++alike;
+    }
+    if (alike < 2 || other == nullptr) return std::nullopt;
+    return Evidence{"two-factors",
+                    {{"count", alike}, {"factor", factor_of(blamed)}, {"other", other->module}}};
+  }
+
   [[nodiscard]] Finding blame(std::size_t at) const {
     const Balance& balance = balances_[at];
     const Prediction& residual = balance.residual;
@@ -354,6 +368,7 @@ class DerivativeCheck {
             ? Evidence{"wrong-loss-gradient"}
             : Evidence{"wrong-derivative",
                        {{"inputs", !of_weights}, {"module", balance.module}, {"weights", names}}}};
+    if (const auto groups = two_groups(balance)) finding.evidence.push_back(*groups);
     if (!in_.is_first_step) finding.evidence.push_back(Evidence{"later-step"});
     return finding;
   }

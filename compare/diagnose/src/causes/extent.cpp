@@ -7,6 +7,15 @@ namespace ttrace {
 
 std::optional<Explanation> test_replicas_disagree(const Symptom& symptom) {
   if (!symptom.has_differing_replicas()) return std::nullopt;
+  // The losses of different samples are no replicas.
+  const auto is_uniform = [](const std::vector<Shard>& shards) {
+    return std::ranges::all_of(shards, [&](const Shard& shard) {
+      return shard.record->checksum == shards.front().record->checksum;
+    });
+  };
+  if (is_activation(symptom.id.role) && is_scalar(symptom) &&
+      std::ranges::all_of(symptom.in.batches.group(*symptom.pair.candidate), is_uniform))
+    return std::nullopt;
   return {{Cause::replicas_disagree,
            Evidence{"replicas-disagree",
                     {{"tensor", symptom.id},

@@ -79,6 +79,9 @@ struct Run {
       false;  ///< In exact mode: it is to record its losses, and the digits that ops lose.
   /// Patterns of the parameters that are to start a little off, for a finite difference.
   std::set<std::string> nudged;
+  bool nudges_faintly = false;  ///< By `kFaintNudge` times as much, which shows mostly round-off.
+
+  static constexpr double kFaintNudge = 0x1p-14;
 
   /// An altered job must end with its last traced block, before it can save a checkpoint.
   [[nodiscard]] bool altered() const {

@@ -102,6 +102,7 @@ class RunInfo {
   std::optional<double> first_loss_scale;
   bool defers_loss_reduction = false;  ///< It divides by the token count after the backward pass.
   bool reduces_in_16_bits = false;
+  bool reduces_in_fp32 = false;
   std::set<DType> matmul_dtypes;      ///< Under autocast or TF32.
   bool has_partial_autocast = false;  ///< Most modules with weights ran outside it.
   std::optional<DType> backward_dtype;
