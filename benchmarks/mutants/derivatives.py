@@ -18,12 +18,12 @@ from draw import draw_mutant
 from groups import ThreadGroup
 from mutant import Mutant
 from oracle import ROUND_OFF
-from run import HELD_OUT
 from training import Trainer
 
 from ttrace._build import installed
 
 LIMIT = 1e-5
+HELD_OUT = 202_000  # No rule of the audit was tuned on the 1,000 seeds from here.
 
 
 def spares_the_loss(mutant: Mutant) -> bool:

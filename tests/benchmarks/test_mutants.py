@@ -71,3 +71,9 @@ def test_a_resumed_run_scores_the_stored_answers_and_lists_each_miss(sample, tmp
     assert list(totals(done).values()) == [4, 4, 1, 0, 3, 2, 1, 1]
     for miss in ("Large, matched:\n\n- 13 ", "Wrong module:\n\n- 14 ", "False cause:\n\n- 15 "):
         assert miss in done.stdout
+
+
+def test_an_audit_finds_a_small_fault_of_a_later_step():
+    command = [sys.executable, RUN.with_name("derivatives.py"), "--first-seed=200730", "--count=1"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "Found: 1 of 1. Alarms: 0 of 1" in done.stdout, done.stdout + done.stderr

@@ -30,6 +30,7 @@ Prediction inner_product(const std::vector<Dense>& operands, std::array<double, 
   double value = 0;
   double jumps = 0;
   double noise = 0;
+  double faint = 0;
   std::array<double, 4> squares = {};  // Of the terms, the round-off, the gradient and its change.
   for (std::size_t i = 0; i < operands[0].values.size(); ++i) {
     const double change = operands[1].values[i] - operands[0].values[i];
@@ -38,8 +39,11 @@ Prediction inner_product(const std::vector<Dense>& operands, std::array<double, 
     const double mean = (before + after) / 2;
     if (mean == 0 || !std::isfinite(change * mean)) continue;
     value += mean * change;
-    if (operands.size() > 4)
-      noise += std::pow(mean * round_off(operands[4].values[i] - operands[0].values[i], change), 2);
+    if (operands.size() > 4) {
+      const double faint_change = operands[4].values[i] - operands[0].values[i];
+      noise += std::pow(mean * round_off(faint_change, change), 2);
+      faint += before * faint_change;
+    }
     const bool jumped = std::abs(after - before) > kJump * std::abs(mean);
     jumps += jumped ? std::abs((after - before) * change) : 0;
     squares = {squares[0] + std::pow(mean * change, 2),
@@ -49,7 +53,7 @@ Prediction inner_product(const std::vector<Dense>& operands, std::array<double, 
   const double size = std::sqrt(squares[0]);
   const double bend = squares[2] > 0 ? kCurvature * size * squares[3] / squares[2] : 0;
   return {value, (kRoundings * precision * std::sqrt(squares[1])) + jumps + bend, size,
-          std::sqrt(noise)};
+          std::sqrt(noise), faint};
 }
 
 /// By what the recorded gradient exceeds the loss's.
@@ -95,7 +99,8 @@ std::optional<std::vector<Dense>> wholes_of(const Operands& operands) {
 
 Prediction Prediction::plus(const Prediction& other, double factor) const {
   return {value + (factor * other.value), slack + (std::abs(factor) * other.slack),
-          std::hypot(size, factor * other.size), std::hypot(noise, factor * other.noise)};
+          std::hypot(size, factor * other.size), std::hypot(noise, factor * other.noise),
+          faint + (factor * other.faint)};
 }
 
 std::optional<Prediction> predict(const CheckInput& in, const Tensor& gradient) {
@@ -152,10 +157,12 @@ std::pair<Prediction, int> change_of_losses(const CheckInput& in) {
       continue;
     for (std::size_t i = 0; i < losses.size(); ++i) {
       const double change = nudged[i] - losses[i];
+      const double faint_change = i < faint.size() ? faint[i] - losses[i] : 0;
       // One sample of the round-off may be small by chance.
-      const double noise = i < faint.size() ? 8 * round_off(faint[i] - losses[i], change) : 0;
-      sum = sum.plus({change, 16 * precision * std::abs(losses[i]), std::abs(change), noise},
-                     1 / in.candidate.info().backward_scale.value_or(1));
+      const double noise = 8 * round_off(faint_change, change);
+      sum = sum.plus(
+          {change, 16 * precision * std::abs(losses[i]), std::abs(change), noise, faint_change},
+          1 / in.candidate.info().backward_scale.value_or(1));
     }
   }
   return {sum, static_cast<int>(seen.size())};

@@ -10,7 +10,9 @@ struct Prediction {
   double value = 0;
   double slack = 0;  ///< What round-off, curvature and kinks may add.
   double size = 0;   ///< What the terms would sum to with random signs.
-  double noise = 0;  ///< The same for their round-off, if a faintly nudged run has measured it.
+  /// With a faintly nudged run: `size` for the terms' round-off, and `value` for that run.
+  double noise = 0;
+  double faint = 0;
 
   [[nodiscard]] Prediction plus(const Prediction& other, double factor = 1) const;
 };

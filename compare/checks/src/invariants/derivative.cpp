@@ -5,6 +5,7 @@
 
 #include "inner_products.h"
 #include "replicas.h"
+#include "ttrace/run.h"
 
 namespace ttrace {
 namespace {
@@ -65,6 +66,8 @@ class DerivativeCheck {
     // Only the whole model's balance rules out a large fault.
     if (balances_[0].is_sharp())
       checked.tested = std::ranges::count_if(balances_, &Balance::is_sharp);
+    else if (!balances_[0].fails())
+      checked.notes.push_back(Evidence{"blunt-derivative", {{"step", run_.step()}}});
     // A waived module must hide no other.
     for (std::set<std::size_t> blamed;;) {
       const auto at = balances_[0].fails() ? descend(0) : small_fault();
@@ -271,6 +274,8 @@ class DerivativeCheck {
   static double allow_for_noise(Balance& balance) {
     Prediction& residual = balance.residual;
     if (!balance.fails() || std::abs(residual.value) > kNoises * residual.noise) return 0;
+    // The effect of a wrong derivative shrinks with the nudge, and round-off does not.
+    if (std::abs(residual.faint) < 4 * Run::kFaintNudge * std::abs(residual.value)) return 0;
     residual.slack = kNoises * residual.noise;
     return residual.slack / residual.size;
   }
