@@ -289,7 +289,7 @@ constexpr Sentence kSentences[] = {
     {"not-by-layer", "the fault did not show when each layer was compiled apart, so it needs the larger graph"},
     {"dropout-not-audited", "dropout itself was not checked, since the two runs' modules do not line up one by one"},
     {"broken-invariant", "`ttrace audit` would object to [{subject}|this job]: {what}"},
-    {"blunt-derivative", "in step {step}, only a gross error of the derivative would have shown, as after a leak, in FP8, or where the moved weights cross a kink"},
+    {"blunt-derivative", "in step {step}, the test of the derivative was too weak to count, as happens after a leak, in FP8, or where the moved weights cross a kink"},
     {"no-derivative", "the derivative was not tested, since [{turns}an optimizer steps between two backward passes, as in a GAN|the gradients are clipped by value or in several groups; audit once without that]"},
     {"clipped-by-hand", "the gradients are {factor} times the derivative; the script takes their norm, so that was taken for clipping"},
     {"noisy-derivative", "in step {step}, the forward pass cancels digits even in float64, most in [module {module}|the model or the loss]; a derivative that is wrong there by less than {error:.2g} would not show"},

@@ -42,6 +42,7 @@ def test_large_mutants_are_caught_and_the_correct_run_is_not(sample):
     assert all(results[f"mutant {seed}"]["text"].startswith("DIVERGED") for seed in SEEDS)
 
 
+@pytest.mark.sweep
 def test_exact_mode_catches_them_too(tmp_path):
     done = run(tmp_path / "results.jsonl", "--exact")
     assert done.returncode == 0 and totals(done)["Caught"] == len(SEEDS), done.stdout + done.stderr

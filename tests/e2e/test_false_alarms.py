@@ -144,6 +144,7 @@ def test_another_batch_shape(lab):
         (JOBS / "delayed_scaling.py", "--bf16", "--recompute"),
     ],
 )
+@pytest.mark.sample(2)
 def test_fp8_that_rounds_on_another_grid(lab, script, model, flags):
     reference = lab.reference(script, f"{model} --steps 1")
     for size, status in ((0, 0), (0.1, 1)):

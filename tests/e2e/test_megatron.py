@@ -14,7 +14,7 @@ SOFTMAX = ("scale_mask_softmax", "attention_dropout")
 
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("model", [LLAMA, GPT2, "--style llama", "--style gpt2"])
-@pytest.mark.sample(2)
+@pytest.mark.sample(5)
 def test_tensor_parallelism_matches(lab, model, ranks):
     candidate = lab.record(MEGATRON, ranks, f"{model} --tp {ranks}")
     for calibrate in (True, False):
@@ -46,7 +46,7 @@ def test_tensor_parallelism_matches(lab, model, ranks):
         (f"{MOE} --hidden 256 --steps 1 --global-batch 4", 2, "--ep 2"),
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(3)
 def test_a_correct_layout_matches(lab, model, ranks, flags):
     lab.versus(MEGATRON, model, ranks, flags).matches()
 

@@ -12,7 +12,7 @@ FC2 = "decoder.layers.1.mlp.linear_fc2"
 
 # A sample, with each script and each way of narrowing down. `make zoo` runs them all.
 @pytest.mark.parametrize("number", [1, 2, 7, 8, 18, 20, 24, 27, 28, 29, 30, 31, 32, 33, 34])
-@pytest.mark.sample(2)
+@pytest.mark.sample(3)
 def test_a_bug_of_the_zoo_is_one_finding_with_its_place_cause_and_line(lab, number):
     bug = ZOO[number]
     result = lab.check(

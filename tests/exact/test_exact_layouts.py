@@ -38,7 +38,7 @@ def assert_exact(result):
         (DEEP, 2, "--tp 2 --sp"),
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(4)
 def test_megatron_with_clipping_and_the_distributed_optimizer(versus, model, ranks, flags):
     assert_exact(versus(MEGATRON, model, ranks, f"{flags} --dist-opt"))
 
@@ -76,6 +76,7 @@ def test_uneven_dtensors_and_pipelines(versus, flags):
         ("one-gradient-element --size 1e-6", "gradients", "differs in 1 of its"),
     ],
 )
+@pytest.mark.sample(2)
 def test_a_tiny_fault_in_48_layers_is_placed(versus, bug, phase, words):
     result = versus(MEGATRON, DEEP, 2, f"--tp 2 --sp --bug {bug}")
     result.blames("decoder.layers.1.mlp.linear_fc2", phase)
