@@ -1,6 +1,7 @@
 """A separate CMake project builds against the installed package, and the command checks it."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -112,16 +113,31 @@ def test_without_torch_cmake_says_what_to_set(tmp_path):
     assert "Set Python_EXECUTABLE" in " ".join(output.split())
 
 
-@pytest.mark.install
-def test_the_capture_code_is_compiled_for_another_libtorch(tmp_path):
-    shutil.copytree(EXAMPLE, tmp_path / "source")
-    lists = tmp_path / "source/CMakeLists.txt"
+def configure_for_another_libtorch(folder):
+    shutil.copytree(EXAMPLE, folder / "source")
+    lists = folder / "source/CMakeLists.txt"
     ours = "find_package(ttrace"
     lists.write_text(lists.read_text().replace(ours, f"find_package(Torch REQUIRED)\n{ours}"))
     prefixes = f"{cmake_prefix_path()};{torch.utils.cmake_prefix_path}"
-    shell(
-        f"cmake -S source -B build '-DCMAKE_PREFIX_PATH={prefixes}'; cmake --build build", tmp_path
-    )
+    shell(f"cmake -S source -B build '-DCMAKE_PREFIX_PATH={prefixes}'", folder)
+
+
+def test_a_build_for_another_libtorch_has_every_source(tmp_path):
+    configure_for_another_libtorch(tmp_path)
+    [unit] = tmp_path.glob("build/CMakeFiles/ttrace_capture.dir/Unity/*.cxx")
+    included = re.findall(r'/native/src/(.*)"', unit.read_text())
+    sources = [
+        f"{folder}/{path.relative_to(ROOT / folder / 'src')}"
+        for folder in ("collect", "hooks")
+        for path in (ROOT / folder).rglob("*.cpp")
+    ]
+    assert sorted(included) == sorted(sources)
+
+
+@pytest.mark.install
+def test_the_capture_code_is_compiled_for_another_libtorch(tmp_path):
+    configure_for_another_libtorch(tmp_path)
+    shell("cmake --build build", tmp_path)
     assert (tmp_path / "build/libttrace_capture.a").exists()
     check = "ttrace check --reference build/mlp --candidate 'mpirun -n 2 build/mlp'"
     assert "\nMATCH" in shell(check, tmp_path)

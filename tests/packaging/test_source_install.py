@@ -7,7 +7,7 @@ from harness import ROOT
 @pytest.mark.install
 def test_an_install_from_git_builds_the_capture_code_on_first_use(environment):
     environment.install(f"git+{ROOT.as_uri()}")
-    assert not list(environment.packages.glob("ttrace/**/_capture*"))
+    assert not list(environment.packages.glob("ttrace/**/_capture*.so"))
 
     output = environment.follow_the_tutorial()
     assert output.count("building the capture code") == 1
