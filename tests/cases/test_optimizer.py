@@ -240,3 +240,45 @@ with ttrace.trace(model, optimizer):
 
 def test_clipping_does_not_spread_the_blame_for_a_small_factor(lab, script):
     lab.versus(script(CLIPPED), "", 1, "bug", False).blames("layers.1.0", "gradients", "scale")
+
+
+# Each rank takes the norm of its own gradients, as under DDP.
+CLIPPED_BY_EACH_RANK = """
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def before():
+        if has("gradient") and RANK == 1:
+            model[2].weight.grad += 0.003 * data(0, 64, 64)
+        if has("lost") and RANK == 1:
+            model[2].weight.grad = None
+        norm = nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
+        norm *= 1.1 if has("norm") and RANK == 1 else 1
+        nn.utils.clip_grads_with_norm_(model.parameters(), 0.01, norm)
+
+    train(model, optimizer, before=before)
+"""
+
+
+@pytest.mark.parametrize("mode", [[], ["--exact"], ["--sketch"]], ids=["plain", "exact", "sketch"])
+def test_clipping_does_not_spread_the_blame_for_one_ranks_gradient(job, mode):
+    result = job(CLIPPED_BY_EACH_RANK).check("gradient", *mode, ranks=2)
+    result.blames("2", "gradients", "replicas-disagree")
+    assert len(result.report["findings"]) == 1 and "0.weight" not in result.text, result.text
+
+
+def test_clipping_does_not_spread_the_blame_for_a_gradient_that_one_rank_lacks(job):
+    result = job(CLIPPED_BY_EACH_RANK).compare("lost", ranks=2)
+    result.blames("2", "gradients")
+    assert len(result.report["findings"]) == 1, result.text
+
+
+def test_the_live_check_also_blames_one_ranks_gradient(job, lab):
+    path = job(CLIPPED_BY_EACH_RANK).path
+    lab.live(lab.record(path), path, 2, "candidate gradient").blames("2", "gradients")
+
+
+def test_a_wrong_norm_on_one_rank_is_still_found(job):
+    clipped = job(CLIPPED_BY_EACH_RANK)
+    clipped.compare(ranks=2).matches()
+    assert clipped.compare("norm", ranks=2).first["cause"] == "replicas-disagree"

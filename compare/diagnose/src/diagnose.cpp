@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "causes/causes.h"
+#include "clipping.h"
 #include "culprit.h"
-#include "graph/settings.h"
 #include "suspects.h"
 
 namespace ttrace {
@@ -54,29 +54,6 @@ Findings blame_backward(const CheckInput& in, const TensorResult& first) {
     // Clipping passes any fault on to every gradient, as a common factor.
     if (other.cause != Cause::scale) findings.push_back(std::move(other));
   }
-  return findings;
-}
-
-/// What clipping had multiplied the run's gradients by when they were recorded.
-double clip_factor(const RunGraph& run, const CheckInput& in) {
-  const auto gradient = std::ranges::find(in.results.all, Role::gradient,
-                                          [](const TensorResult& r) { return r.id().role; });
-  const Tensor* norm = run.find({.step = run.step(), .role = Role::grad_norm});
-  if (gradient == in.results.all.end() || norm == nullptr || !norm->missing().empty()) return 1;
-  double size = 0;
-  widen(norm->shards.front().values(), {&size, 1});
-  const OptimizerSettings settings = settings_of(run, gradient->id());
-  const double limit = settings.find("max_grad_norm").value_or(size);
-  return size > limit && !settings.find("clips_in_step") ? limit / size : 1;
-}
-
-/// A wrong gradient changes the norm, and so clipping puts a factor on all the right ones.
-Findings without_effect_of_clipping(const CheckInput& in, Findings findings) {
-  const double effect = clip_factor(in.candidate, in) / clip_factor(in.reference, in);
-  const auto is_effect = [&](const Finding& finding) {
-    return finding.factor && std::abs(*finding.factor - effect) < std::abs(1 - effect) / 10;
-  };
-  if (!std::ranges::all_of(findings, is_effect)) std::erase_if(findings, is_effect);
   return findings;
 }
 
@@ -170,9 +147,15 @@ Findings root_causes(const CheckInput& in, Turn turn, const Differing& differing
 
 Diagnosis diagnose(const CheckInput& in, Turn turn, const CheckResult& checked) {
   Diagnosis diagnosis;
-  if (!checked.differing.empty()) {
-    diagnosis = turn == Turn::isolation ? diagnose_isolated(in, checked.differing)
-                                        : Diagnosis{root_causes(in, turn, checked.differing)};
+  Differing differing = checked.differing;
+  if (turn == Turn::gradients && !differing.empty()) {
+    // If no gradient is wrong or missing, the norms themselves are at fault.
+    auto wrong = without_effect_of_unequal_clipping(in, differing);
+    if (!wrong.empty() || !checked.findings.empty()) differing = std::move(wrong);
+  }
+  if (!differing.empty()) {
+    diagnosis = turn == Turn::isolation ? diagnose_isolated(in, differing)
+                                        : Diagnosis{root_causes(in, turn, differing)};
   }
   for (Finding& finding : diagnosis.findings) add_suspects(in, finding);
   // An update that was never made comes before one that is wrong.
