@@ -24,7 +24,7 @@ double clip_factor_of(const Shard& norm, const RunGraph& run, const CheckInput& 
   widen(norm.values(), {&size, 1});
   const OptimizerSettings settings = settings_of(run, gradient->id());
   const double limit = settings.find("max_grad_norm").value_or(INFINITY);
-  size += 1e-6;  // As PyTorch and Megatron do. Exact mode would show it.
+  size += 1e-6;  // As clip_grad_norm_ does. Exact mode would show it.
   return size > limit && !settings.find("clips_in_step") ? limit / size : 1;
 }
 
